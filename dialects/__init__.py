@@ -1,0 +1,1 @@
+"""The dialects of Layline, and the upstream ops that xDSL lacks."""

@@ -1,0 +1,21 @@
+"""Layline: a tensor compiler that decides where data sits for a whole model at once."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from layline.errors import LaylineError
+
+if TYPE_CHECKING:
+    from layline.api import Model, compile
+    from layline.reading import context, parse
+
+__all__ = ["LaylineError", "Model", "compile", "context", "parse"]
+
+# Loaded on first use, so that the solvers and `layline --help` never pay for xDSL.
+_LAZY = {"Model": "api", "compile": "api", "context": "reading", "parse": "reading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'layline' has no attribute {name!r}")
+    return getattr(import_module(f"layline.{_LAZY[name]}"), name)

@@ -1,0 +1,40 @@
+"""The `layline` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from layline.errors import LaylineError
+
+COMMANDS = {
+    "run": "compile a model and run it",
+    "solve": "select layouts for a problem file",
+    "allocate": "give buffers offsets in a memory",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="layline", description="A tensor compiler that chooses layouts for whole models."
+    )
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary.capitalize())
+        if argv[:1] == [name]:  # Import only the command that runs.
+            command = import_module(f"layline.commands.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args)
+    except LaylineError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The subcommands of `layline`. Each has `add_arguments(parser)` and `run(args)`."""

@@ -1,0 +1,53 @@
+"""Registers our dialects, passes and output formats with xDSL, each loaded on first use."""
+
+from collections.abc import Callable
+from functools import partial
+from pkgutil import resolve_name
+from typing import Any
+
+from xdsl.universe import Universe
+
+
+def _lazy(paths: dict[str, str]) -> dict[str, Callable[[], Any]]:
+    def factory(path: str) -> Callable[[], Any]:
+        return partial(resolve_name, f"layline.{path}")
+
+    return {name: factory(path) for name, path in paths.items()}
+
+
+DIALECTS = _lazy(
+    {
+        "cpu": "targets.cpu.dialect:Cpu",
+        "layout": "dialects.layout:LayoutDialect",
+        "memory": "dialects.memory:Memory",
+        "nn": "dialects.nn:NN",
+    }
+)
+
+PASSES = _lazy(
+    {
+        "layline-generalize": "transforms.generalize:GeneralizePass",
+        "layline-simplify-shapes": "transforms.simplify_shapes:SimplifyShapesPass",
+        "layline-absorb-views": "transforms.absorb_views:AbsorbViewsPass",
+        "layline-fold-constants": "transforms.fold_constants:FoldConstantsPass",
+        "layline-recognize": "transforms.recognize:RecognizePass",
+        "layline-decompose": "transforms.decompose:DecomposePass",
+        "layline-fuse": "transforms.fuse:FusePass",
+        "layline-merge-dims": "transforms.merge_dims:MergeDimsPass",
+        "layline-assign-layouts": "transforms.assign_layouts:AssignLayoutsPass",
+        "layline-bufferize": "transforms.bufferize:BufferizePass",
+        "layline-plan-memory": "transforms.plan_memory:PlanMemoryPass",
+        "layline-cpu-schedule": "targets.cpu.schedule:SchedulePass",
+        "layline-simplify": "pipelines:SimplifyPipeline",
+        "layline-to-cpu": "pipelines:CpuPipeline",
+    }
+)
+
+FORMATS = _lazy(
+    {
+        "layline-llvm": "targets.cpu.listing:LlvmListing",
+        "layline-asm": "targets.cpu.listing:AssemblyListing",
+    }
+)
+
+UNIVERSE = Universe(all_dialects=DIALECTS, all_passes=PASSES, all_targets=FORMATS)

@@ -1,0 +1,1 @@
+"""Everything that reads: MLIR text and problem files."""

@@ -1,0 +1,1 @@
+"""Layout selection and buffer allocation on plain data, with no IR."""

@@ -1,0 +1,1 @@
+"""The NumPy back end, which defines what every program means."""

@@ -1,0 +1,1 @@
+"""Target-independent passes, the evaluator, and the interface of a target."""

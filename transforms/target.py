@@ -1,0 +1,71 @@
+"""The interface that a back end implements, and how back ends are found."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from layline.errors import LaylineError
+
+if TYPE_CHECKING:
+    from layline.transforms.layout_costs import LayoutCosts
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user chose for one compilation."""
+
+    machine: str | None = None
+    """A machine's name or TOML file; None is the target's default."""
+    layout: str = "optimal"
+    """The layout strategy."""
+    threads: int | None = None
+    """None uses every core that the process may run on."""
+    shapes: tuple[str, ...] = ()
+    """Representative argument shapes for costs, each like `arg0=4x128`."""
+    dump_problem: str | None = None
+    """A file to receive the layout problem."""
+
+
+class Executable(ABC):
+    """A model that is ready to run."""
+
+    @abstractmethod
+    def __call__(self, *arguments: Any) -> Any:
+        """Checks the arguments and runs. Returns an array, or a tuple for several results."""
+
+    def statistics(self) -> dict[str, int]:
+        """Figures from the latest run, such as `peak_bytes`."""
+        return {}
+
+
+class Target(ABC):
+    """A back end, registered in the entry-point group `layline.targets`."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def passes(self, options: Options) -> Sequence[ModulePass]:
+        """The pipeline that takes IR at any stage to what `load` accepts."""
+
+    @abstractmethod
+    def load(self, module: ModuleOp, entry: str, options: Options) -> Executable:
+        """Makes the function `entry` of a lowered module callable."""
+
+    def layout_costs(self, options: Options) -> LayoutCosts:
+        """The candidates and costs from which layouts are chosen."""
+        raise LaylineError(f"target '{self.name}' offers no layouts to choose from")
+
+
+def find_target(name: str) -> Target:
+    registered = entry_points(group="layline.targets")
+    if name not in registered.names:
+        known = ", ".join(sorted(registered.names))
+        raise LaylineError(f"unknown target '{name}'; the targets are {known}")
+    return registered[name].load()()
