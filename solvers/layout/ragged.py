@@ -1,0 +1,37 @@
+"""Vectorised work on many short lists that are stored end to end in one array."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def starts_of(lengths: Array) -> Array:
+    return lengths.cumsum() - lengths
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """`range(start, start + length)` for each pair, end to end."""
+    result = (starts - starts_of(lengths)).repeat(lengths)
+    result += np.arange(len(result))
+    return result
+
+
+def enumerated(lengths: Array) -> tuple[Array, Array]:
+    """For each element, the list that holds it and its position there."""
+    lists = np.arange(len(lengths)).repeat(lengths)
+    return lists, np.arange(len(lists)) - starts_of(lengths)[lists]
+
+
+def minima(values: Array, starts: Array) -> Array:
+    """The least of each list. No list may be empty."""
+    return np.minimum.reduceat(values, starts)
+
+
+def argminima(values: Array, lengths: Array) -> Array:
+    """The position of the first least element in each list. No list may be empty."""
+    starts = starts_of(lengths)
+    least = (values == minima(values, starts).repeat(lengths)).nonzero()[0]
+    return least[least.searchsorted(starts)] - starts
