@@ -1,0 +1,1 @@
+"""Building, compiling and loading LLVM IR."""

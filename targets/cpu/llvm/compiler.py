@@ -1,0 +1,140 @@
+"""Turns LLVM IR into object code, and object code into callable addresses."""
+
+import ctypes
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+from layline.errors import LaylineError
+from layline.targets.cpu.machine import Machine, host_features, host_machine
+
+_library_numbers = itertools.count()
+# llvmlite locks single calls. This lock keeps a fork from landing inside one.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire,
+    after_in_parent=_lock.release,
+    after_in_child=lambda: _lock._at_fork_reinit(),  # pyright: ignore[reportAttributeAccessIssue]
+)
+
+
+class Compiler:
+    """Compiles for one machine. With `for_host`, the code can be loaded into this process."""
+
+    def __init__(self, machine: Machine, for_host: bool = True) -> None:
+        self.machine = machine
+        self.triple = machine.triple
+        features = [f"+{name}" for name in machine.features]
+        if machine.architecture == "x86_64":
+            features.append("+64bit")  # Without it, a CPU name that LLVM does not know aborts.
+        if for_host:
+            machine.check_runnable()
+            self.triple = host_machine().triple
+            # A CPU's name implies features beyond those listed, which this host may lack.
+            features += [f"-{name}" for name, has in sorted(host_features().items()) if not has]
+        self.features = ",".join(features)
+
+    def object_code(self, module: ir.Module, optimize: bool = True) -> bytes:
+        """Without `optimize`, compiles several times faster to somewhat slower code."""
+        with self._prepared(module, optimize) as (parsed, target):
+            return target.emit_object(parsed)
+
+    def assembly(self, module: ir.Module) -> str:
+        with self._prepared(module, optimize=True) as (parsed, target):
+            return target.emit_assembly(parsed)
+
+    def llvm_text(self, module: ir.Module) -> str:
+        """The IR as the code generator receives it."""
+        with self._prepared(module, optimize=True) as (parsed, _):
+            return str(parsed)
+
+    @contextmanager
+    def _prepared(self, module: ir.Module, optimize: bool) -> Iterator[tuple[Any, Any]]:
+        # A context of its own frees the module's types and constants with it.
+        with _lock, llvm.create_context() as context:
+            try:
+                target = _target_machine(self.triple, self.machine.cpu, self.features, optimize)
+            except RuntimeError:
+                cause = f"LLVM has no back end for its triple '{self.triple}'"
+                raise LaylineError(f"cannot use machine '{self.machine.name}': {cause}") from None
+            module.triple, module.data_layout = self.triple, str(target.target_data)
+            with llvm.parse_assembly(str(module), context) as parsed:
+                parsed.name = module.name
+                parsed.verify()
+                if optimize:
+                    _simplify(parsed, target)
+                yield parsed, target
+
+
+class Library:
+    """Objects linked into this process. Their code is freed with this value."""
+
+    def __init__(
+        self,
+        objects: Iterable[bytes],
+        exports: Iterable[str],
+        imports: Mapping[str, int] | None = None,
+    ) -> None:
+        linker = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            linker.add_object_img(code)
+        for name in exports:
+            linker.export_symbol(name)
+        for name, address in (imports or {}).items():
+            linker.import_symbol(name, address)
+        with _lock:
+            self._tracker = linker.link(_engine(), f"layline{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return self._tracker[name]
+
+    def function(self, name: str, result: Any, *arguments: Any) -> Any:
+        """A ctypes function, which releases the GIL and keeps the code alive."""
+        function: Any = ctypes.CFUNCTYPE(result, *arguments)(self.address(name))
+        function.library = self
+        return function
+
+    def keep_forever(self) -> None:
+        """For code that threads may still be running while the interpreter shuts down."""
+        self._tracker.detach()
+
+
+def _simplify(module: Any, target: Any) -> None:
+    """Generators unroll and vectorise for themselves, and the back end hoists invariants."""
+    with (
+        llvm.create_pipeline_tuning_options(speed_level=1) as options,
+        llvm.create_pass_builder(target, options) as builder,
+        llvm.create_new_module_pass_manager() as passes,
+    ):
+        passes.add_always_inliner_pass()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_new_gvn_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+
+
+@cache
+def _target_machine(triple: str, cpu: str, features: str, optimize: bool) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu, features, opt=2 if optimize else 0, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _engine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    engine = llvm.create_lljit_compiler(use_jit_link=True)
+    engine._owned = True  # Never disposed: it must outlive every library and worker thread.
+    return engine

@@ -1,0 +1,153 @@
+"""What the code generator and the cost model know about a CPU."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from layline.errors import LaylineError
+from layline.targets.common.machine_files import MachineFile
+
+_FOLDER = Path(__file__).parent / "machines"
+_LINUX_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_LLVM_NAME = re.compile(r"[\w.][\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    """LLVM's names for the instruction set extensions, such as `avx2`."""
+    cores: int
+    vector_bytes: int
+    vector_registers: int
+    masked_loads: bool
+    """Whether a masked load or store of 32-bit lanes is one instruction."""
+    fma_units: int
+    """Vector multiply-adds started per cycle."""
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+    l1_bandwidth: float
+    """Bytes that one core reads per cycle, as for the other levels."""
+    l2_bandwidth: float
+    l3_bandwidth: float
+    memory_bandwidth: float
+
+    @property
+    def architecture(self) -> str:
+        return _architecture(self.triple)
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features
+
+    def check_runnable(self) -> None:
+        """Refuses a machine whose code would stop this host with an illegal instruction."""
+        host = host_machine()
+        if self.architecture != host.architecture:
+            cause = f"it is {self.architecture} and this host is {host.architecture}"
+        elif missing := [name for name in self.features if not host.has(name)]:
+            cause = f"this host lacks {', '.join(missing)}"
+        else:
+            return
+        raise LaylineError(f"cannot run code for machine '{self.name}': {cause}")
+
+
+def load_machine(machine: str | os.PathLike[str] | None = None) -> Machine:
+    """The machine with that name or TOML file. None and `host` mean this computer."""
+    if machine is None or str(machine).lower() == "host":
+        return host_machine()
+    return _read(MachineFile.find(str(machine), _FOLDER, also=["host"]))
+
+
+@cache
+def host_machine() -> Machine:
+    """The widest built-in machine that this computer can run, with its own CPU and caches."""
+    features = tuple(sorted(name for name, present in host_features().items() if present))
+    built_in = sorted(
+        (_read(MachineFile(path)) for path in _FOLDER.glob("*.toml")),
+        key=lambda machine: machine.vector_bytes,
+    )
+    runnable = [machine for machine in built_in if set(machine.features) <= set(features)]
+    return replace(
+        runnable[-1] if runnable else built_in[0],
+        name="host",
+        triple=llvm.get_process_triple(),
+        cpu=llvm.get_host_cpu_name(),
+        features=features,
+        cores=available_cores(),
+        **_host_cache_sizes(),
+    )
+
+
+@cache
+def host_features() -> dict[str, bool]:
+    """Whether this computer has each feature that LLVM can detect."""
+    try:
+        return dict(llvm.get_host_cpu_features())
+    except RuntimeError:
+        return {}
+
+
+def available_cores() -> int:
+    """How many cores this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _architecture(triple: str) -> str:
+    name = triple.partition("-")[0]
+    return {"arm64": "aarch64", "amd64": "x86_64"}.get(name, name)
+
+
+def _host_cache_sizes() -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for folder in _LINUX_CACHES.glob("index*"):
+        try:
+            kind, level, size = (
+                (folder / name).read_text().strip() for name in ("type", "level", "size")
+            )
+            kibibytes = int(size.removesuffix("K"))
+        except (OSError, ValueError):
+            continue
+        if kind != "Instruction" and level in ("1", "2", "3") and kibibytes:
+            sizes[f"l{level}_bytes"] = kibibytes * 1024
+    return sizes
+
+
+def _read(file: MachineFile) -> Machine:
+    machine = Machine(
+        name=file.path.stem,
+        triple=file.text("triple"),
+        cpu=file.text("cpu"),
+        features=tuple(name.removeprefix("+").lower() for name in file.texts("features")),
+        cores=file.integer("cores", 1, 4096),
+        vector_bytes=file.integer("vector_bytes", 16, 256),
+        vector_registers=file.integer("vector_registers", 8, 128),
+        masked_loads=file.flag("masked_loads"),
+        fma_units=file.integer("fma_units", 1, 16),
+        l1_bytes=file.integer("l1_bytes", 1 << 12, 1 << 24),
+        l2_bytes=file.integer("l2_bytes", 1 << 14, 1 << 30),
+        l3_bytes=file.integer("l3_bytes", 1 << 14, 1 << 36),
+        l1_bandwidth=file.number("l1_bandwidth", 0.01, 4096),
+        l2_bandwidth=file.number("l2_bandwidth", 0.01, 4096),
+        l3_bandwidth=file.number("l3_bandwidth", 0.01, 4096),
+        memory_bandwidth=file.number("memory_bandwidth", 0.01, 4096),
+    )
+    file.reject_unknown_settings()
+    if machine.vector_bytes.bit_count() != 1:
+        raise file.error("vector_bytes", "'vector_bytes' must be a power of two")
+    if machine.l2_bytes < machine.l1_bytes:
+        raise file.error("l2_bytes", "'l2_bytes' must be at least 'l1_bytes'")
+    names = {"triple": [machine.triple], "cpu": [machine.cpu], "features": machine.features}
+    for key, values in names.items():
+        for value in values:
+            if not _LLVM_NAME.fullmatch(value):
+                raise file.error(key, f"'{value}' is not a name that LLVM could know")
+    return machine

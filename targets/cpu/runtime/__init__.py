@@ -1,0 +1,1 @@
+"""Running a lowered module: its host function, threads, memory and Python binding."""
