@@ -1,0 +1,26 @@
+"""Short ways to ask about a tensor's type."""
+
+from typing import cast
+
+from xdsl.dialects.builtin import TensorType
+from xdsl.ir import Attribute, SSAValue
+
+
+def is_tensor(value: SSAValue) -> bool:
+    return isinstance(value.type, TensorType)
+
+
+def tensor_type(value: SSAValue) -> TensorType[Attribute]:
+    return cast(TensorType[Attribute], value.type)
+
+
+def shape_of(value: SSAValue) -> tuple[int, ...]:
+    """Dynamic dimensions are negative."""
+    return tensor_type(value).get_shape()
+
+
+def shapes_agree(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether both can describe one tensor."""
+    return len(first) == len(second) and all(
+        a == b or a < 0 or b < 0 for a, b in zip(first, second, strict=True)
+    )
