@@ -3,29 +3,21 @@
 from xdsl.dialects.builtin import MemRefType, ModuleOp
 from xdsl.dialects.func import FuncOp
 
+from layline.dialects import memory
+
 ASSIGNED = "layout.assigned"
 """Marks a function whose layouts are final, and names the target that they were chosen for."""
+
+_FINISHED = frozenset({ASSIGNED, memory.KERNEL, memory.BUFFERIZED})
 
 
 def open_functions(module: ModuleOp) -> list[FuncOp]:
     """Functions of one block, on tensors, whose layouts are still to be chosen."""
-    functions = [op for op in module.ops if isinstance(op, FuncOp) and len(op.body.blocks) == 1]
-    bufferized = [function for function in functions if is_bufferized(function)]
-    kernels = {
-        str(op.get_attr_or_prop("kernel") or op.get_attr_or_prop("callee"))
-        for function in bufferized
-        for op in function.body.ops
-        if op.name == "memory.launch"
-    }
     return [
-        function
-        for function in functions
-        if ASSIGNED not in function.attributes
-        and not is_bufferized(function)
-        and f"@{function.sym_name.data}" not in kernels
+        op
+        for op in module.ops
+        if isinstance(op, FuncOp)
+        and len(op.body.blocks) == 1
+        and _FINISHED.isdisjoint(op.attributes)
+        and not any(isinstance(t, MemRefType) for t in op.body.block.arg_types)
     ]
-
-
-def is_bufferized(function: FuncOp) -> bool:
-    signature = function.function_type
-    return any(isinstance(t, MemRefType) for t in (*signature.inputs, *signature.outputs))

@@ -108,8 +108,8 @@ class Nest:
         """Inserts the generic."""
         reads = self.reads()
         inputs = [read.tensor for read in reads]
-        maps = [read.indices for read in reads]
-        output_maps = [output.indices for output in self.outputs]
+        maps = [self._legal(read.tensor, read.indices) for read in reads]
+        output_maps = [self._legal(output.init, output.indices) for output in self.outputs]
         # linalg takes each loop's extent from an operand that the loop indexes directly.
         bounded = {index.loop for indices in maps + output_maps for index in indices}
         if unbounded := [loop for loop in range(len(self.extents)) if loop not in bounded]:
@@ -134,6 +134,15 @@ class Nest:
         )
         op.location = terminator.location = self.location
         return builder.insert(op)
+
+    def _legal(self, tensor: SSAValue, indices: Indices) -> Indices:
+        """linalg takes a plain counter to span its dimension, so a prefix is `d mod extent`."""
+        legal = list(indices)
+        for axis, size in enumerate(shape_of(tensor)):
+            loop = indices[axis].loop
+            if loop is not None and isinstance(extent := self.extents[loop], int) and extent < size:
+                legal[axis] %= extent or size
+        return tuple(legal)
 
     @property
     def roots(self) -> tuple[Expr, ...]:
