@@ -1,0 +1,60 @@
+"""The `reference` target: runs IR from any stage as it stands, in NumPy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import DenseResourceAttr, ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+from xdsl.traits import SymbolTable
+
+from layline.dialects.weights import StoredHandle, Weight, weight_attr
+from layline.targets.common.signature import Signature
+from layline.transforms.evaluator.interpreter import Frame, require_support
+from layline.transforms.symbols import reachable_symbols
+from layline.transforms.target import Executable, Options, Target
+
+
+class ReferenceExecutable(Executable):
+    def __init__(self, function: Operation) -> None:
+        self._function = function
+        self._signature = Signature.of(function)
+        self._peak_bytes = 0
+
+    def __call__(self, *arguments: Any) -> Any:
+        frame = Frame()
+        with np.errstate(all="ignore"):
+            values = frame.call(self._function, self._signature.check(arguments))
+        self._peak_bytes = frame.peak_bytes
+        results = tuple(np.array(value, order="C") for value in values)
+        return results[0] if len(results) == 1 else results
+
+    def statistics(self) -> dict[str, int]:
+        return {"peak_bytes": self._peak_bytes}
+
+
+def _copy_stored_weights(symbol: Operation) -> None:
+    """Stored weights may refer to the user's arrays, which may change after loading."""
+    for op in symbol.walk():
+        for name, attribute in op.properties.items():
+            if isinstance(attribute, DenseResourceAttr):
+                handle = attribute.resource_handle.data
+                if isinstance(handle, StoredHandle):
+                    copy = Weight.of(handle.weight.array().copy())
+                    op.properties[name] = weight_attr(copy, attribute.type)
+
+
+class ReferenceTarget(Target):
+    name = "reference"
+
+    def passes(self, options: Options) -> Sequence[ModulePass]:
+        return ()
+
+    def load(self, module: ModuleOp, entry: str, options: Options) -> Executable:
+        function = SymbolTable.lookup_symbol(module, entry)
+        assert function is not None
+        for symbol in reachable_symbols(module, function):
+            require_support(symbol)
+            _copy_stored_weights(symbol)
+        return ReferenceExecutable(function)
