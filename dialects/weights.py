@@ -92,6 +92,9 @@ class ParsedHandle(str):
     data: np.ndarray | None = None
     """The blob's bytes. They come last in a file, and may be missing from it."""
 
+    def load(self, blob: str) -> None:
+        self.data = _blob_bytes(blob)
+
     def __eq__(self, other: object) -> bool:
         return self is other
 
@@ -124,7 +127,7 @@ class Resources(OpAsmDialectInterface):
         return self._awaiting_data.setdefault(key, ParsedHandle(key))
 
     def parse_resource(self, key: str, val: str) -> None:
-        self._awaiting_data.pop(str(key)).data = _blob_bytes(val)
+        self._awaiting_data.pop(str(key)).load(val)
 
     def lookup(self, key: str) -> str | None:
         if isinstance(key, StoredHandle):

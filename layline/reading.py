@@ -1,0 +1,109 @@
+"""Reading MLIR text, with the corrections that real models need."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from xdsl.context import Context
+from xdsl.dialects.builtin import DenseResourceAttr, ModuleOp
+from xdsl.universe import Universe
+
+from layline import plugin
+from layline.dialects import upstream
+from layline.dialects.upstream.verifier import verify
+from layline.dialects.weights import ParsedHandle, weight_of
+from layline.errors import LaylineError, Location
+from layline.parser.mlir import MlirParser
+from layline.printing import save, to_text, weights_path
+
+__all__ = ["context", "parse", "parse_text", "read_text", "save", "to_text", "verify"]
+
+MAX_BYTES = 4 << 30
+"""The largest file that is read."""
+
+STDIN = "<stdin>"
+_BYTECODE_MAGIC = b"ML\xefR"
+
+
+def context(allow_unregistered: bool = False) -> Context:
+    """A context with every dialect that xDSL knows, Layline's among them, and our corrections."""
+    ctx = Context(allow_unregistered=allow_unregistered)
+    stock = Universe.get_multiverse().all_dialects
+    for name, factory in {**stock, **plugin.DIALECTS, **upstream.DIALECTS}.items():
+        ctx.register_dialect(name, factory)
+    return ctx
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """The text of a file, or of standard input for `-`."""
+    where = Location(STDIN if path == "-" else os.fspath(path))
+    try:
+        if path != "-" and os.path.getsize(path) > MAX_BYTES:
+            raise LaylineError(f"the file is larger than {MAX_BYTES >> 30} GiB", where)
+        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
+        if data.startswith(_BYTECODE_MAGIC):
+            raise LaylineError("this is MLIR bytecode; print it as text with mlir-opt", where)
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise LaylineError(f"cannot read: {error.strerror}", where) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise LaylineError("the file is not UTF-8 text", where._replace(line=line)) from None
+
+
+def _load_weights(path: Path, missing: Mapping[str, ParsedHandle]) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            for name in missing.keys() & file.keys():
+                missing[name].data = file.get_tensor(name).reshape(-1).view(np.uint8)
+    except (OSError, SafetensorError, TypeError) as error:
+        raise LaylineError(f"cannot read weights: {error}", Location(str(path))) from None
+
+
+def _check_resources(module: ModuleOp) -> None:
+    """Data of the wrong size is refused now. Absent data is an error only once it is needed."""
+    for op in module.walk():
+        value = op.properties.get("value")
+        if isinstance(value, DenseResourceAttr) and (weight := weight_of(value, op)):
+            handle = value.resource_handle.data
+            if isinstance(handle, ParsedHandle) and handle.data is not None:
+                weight.array()
+
+
+def parse_text(
+    text: str,
+    name: str,
+    ctx: Context,
+    *,
+    first_line: int = 1,
+    implicit_module: bool = True,
+    verified: bool = True,
+) -> ModuleOp:
+    """Parses text that starts at `first_line` of the file called `name`."""
+    parser = MlirParser(ctx, text.removeprefix("\ufeff"), name, first_line)
+    module = parser.read_module(implicit_module)
+    missing = {key: handle for key, handle in parser.resources.items() if handle.data is None}
+    if missing and weights_path(name).exists():
+        _load_weights(weights_path(name), missing)
+    if verified:
+        verify(module)
+        if parser.resources:
+            _check_resources(module)
+    return module
+
+
+def parse(source: str | os.PathLike[str], ctx: Context | None = None) -> ModuleOp:
+    """Reads and verifies a module from a path, from `-` (standard input) or from IR text.
+
+    A string is taken for text if it is empty or has a line break, a brace, `%` or a quote, and
+    names no file.
+    """
+    ctx = ctx or context()
+    if isinstance(source, str) and re.search(r'[\n{%"]|^$', source) and not os.path.isfile(source):
+        return parse_text(source, "<input>", ctx)
+    return parse_text(read_text(source), STDIN if source == "-" else os.fspath(source), ctx)

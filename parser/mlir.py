@@ -1,0 +1,373 @@
+"""xDSL's parser, made quicker, with a location for every op and one kind of error."""
+
+import gc
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, TypeVar, cast
+
+from xdsl.context import Context
+from xdsl.dialect_interfaces.op_asm import OpAsmDialectInterface
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    FileLineColLoc,
+    FusedLoc,
+    IntAttr,
+    LocationAttr,
+    ModuleOp,
+    NoneAttr,
+    ShapedType,
+    StringAttr,
+    TensorType,
+    UnknownLoc,
+)
+from xdsl.ir import Attribute, Operation, Region, SSAValue, TypeAttribute
+from xdsl.parser import Parser, ParserState, UnresolvedOperand
+from xdsl.utils.exceptions import ParseError
+from xdsl.utils.lexer import Input, Span
+from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
+
+from layline.dialects.diagnostics import SourceFile
+from layline.dialects.element_types import has_dtype
+from layline.dialects.upstream.named import PoolingOp
+from layline.dialects.upstream.verifier import describe_failure
+from layline.dialects.weights import ParsedHandle, Weight, dense_attr, weight_attr
+from layline.errors import LaylineError
+from layline.parser.mlir_constants import dense_array
+from layline.parser.mlir_lexer import Lexer, Token
+
+MAX_NESTING = 64
+"""How deep regions may nest."""
+
+_LARGE_SPLAT = 1 << 16  # Elements beyond which a splat is stored as one value.
+
+# Text that is parsed once and then looked up. A match is remembered only if the parser itself
+# stopped at its end, so these need not be exact.
+_TYPE = re.compile(r"(?:tensor|vector|memref)<[^<>\n]*+(?:<[^<>\n]*+>)?+>|\w++(?![\w$.<])")
+_DICTIONARY = re.compile(r"\{[^{}\n]{0,2000}+\}")
+_PROPERTIES = re.compile(r"<\{[^{}\n]{0,2000}+\}>")
+_GROUPS = re.compile(r"\[[\[\]0-9, ]{0,200}\]")
+_LOCATION_ALIAS = re.compile(r"^[ \t]*(#[\w$.-]+)\s*=\s*(?=loc\b)", re.MULTILINE)
+
+T = TypeVar("T")
+
+
+def _unchecked(cls: type[T], **fields: object) -> T:
+    """An attribute that is known to be valid. Checking would double the cost of an op."""
+    attr = object.__new__(cls)
+    attr.__dict__.update(fields)
+    return attr
+
+
+class _Scope(dict[str, tuple[SSAValue, ...]]):
+    """Spares xDSL its copy of all names at every region; the parser pops a region's own."""
+
+    def copy(self) -> "_Scope":
+        return self
+
+
+class MlirParser(Parser):
+    def __init__(self, ctx: Context, text: str, name: str, first_line: int = 1) -> None:
+        super().__init__(ctx, "", name)
+        self.attribute_aliases = {}
+        self.dialect_resources = set()
+        self.ssa_values = _Scope()
+        self.resources: dict[str, ParsedHandle] = {}
+        self._text = text
+        self._file = SourceFile(name)
+        self._file.text = "\n" * (first_line - 1) + text.partition("\n{-#")[0]
+        self._file_attr = StringAttr(self._file)
+        self._counted = (0, first_line)  # The last position whose line was counted, and that line.
+        self._remembered: dict[tuple[re.Pattern[str], str], Any] = {}
+        self._forward_uses: dict[str, Span] = {}
+        self._depth = 0
+        self._op_start = 0
+        self._op_name = ""
+
+    def read_module(self, allow_implicit_module: bool = True) -> ModuleOp:
+        """Parses the whole text. Whatever goes wrong is raised as a located LaylineError."""
+        try:
+            with _without_garbage_collection():
+                self._parser_state = ParserState(Lexer(Input(self._text, self._file)))
+                if self._token.kind is Kind.EOF:
+                    return ModuleOp([])
+                return self.parse_module(allow_implicit_module)
+        except ParseError as error:
+            raise self._error(error.span.start, error.msg) from None
+        except RecursionError:
+            raise self._error(self.pos, "types, attributes or locations nest too deeply") from None
+        except Exception as error:  # xDSL meets malformed text with all kinds of exception.
+            subject = f"'{self._op_name}' op" if self._op_name else "the input"
+            start = self._op_start if self._op_name else self.pos
+            raise self._error(start, f"{subject} {describe_failure(error)}") from None
+
+    def parse_module(self, allow_implicit_module: bool = True) -> ModuleOp:
+        try:
+            return super().parse_module(allow_implicit_module)
+        except ParseError as error:
+            if error.msg.startswith("values used but not defined"):
+                span = self._forward_uses[next(iter(self.forward_ssa_references))]
+                self.raise_error(f"use of undefined value {span.text}", span)
+            if error.msg == "Could not parse entire input!":
+                self.raise_error("expected an operation")
+            raise
+
+    def _error(self, position: int, message: str) -> LaylineError:
+        position = min(position, len(self._text.rstrip()))
+        line, column = self._line_and_column(position)
+        start = position - column + 1
+        end = self._text.find("\n", start)
+        quoted = self._text[start : end if end >= 0 else None]
+        location = self._file.location(line, column)._replace(source_line=quoted)
+        return LaylineError(" ".join(message.split())[:1000], location)
+
+    # Tokens: the same as xDSL's methods, without their chains of calls.
+
+    @property
+    def _token(self) -> Token:
+        return cast(Token, self._parser_state.current_token)
+
+    @property
+    def pos(self) -> int:
+        return self._parser_state.current_token.start  # pyright: ignore[reportAttributeAccessIssue]
+
+    def _parse_optional_token(self, expected_kind: Kind) -> Any:
+        state = self._parser_state
+        token = state.current_token
+        if token.kind is not expected_kind:
+            return None
+        state.current_token = state.lexer.lex()
+        return token
+
+    def parse_optional_characters(self, text: str) -> Any:
+        state = self._parser_state
+        if state.current_token.text != text:
+            return None
+        state.current_token = state.lexer.lex()
+        return text
+
+    def parse_optional_keyword(self, keyword: str) -> Any:
+        return self.parse_optional_characters(keyword)
+
+    def parse_optional_punctuation(self, punctuation: str) -> Any:
+        return self.parse_optional_characters(punctuation)
+
+    def parse_punctuation(self, punctuation: str, context_msg: str = "") -> Any:
+        found = self.parse_optional_characters(punctuation)
+        return found or self.raise_error(f"expected '{punctuation}'{context_msg}")
+
+    def parse_optional_str_literal(self) -> str | None:
+        token = self._token
+        if token.kind is Kind.STRING_LIT and "\\" not in token.text:
+            return self._consume_token().text[1:-1]
+        if token.kind is Kind.BYTES_LIT:  # MLIR escapes each byte of a non-ASCII character.
+            start, data = token.start, cast(bytes, self.parse_optional_bytes_literal())
+            try:
+                return data.decode()
+            except UnicodeDecodeError:
+                self._resume_from(start)
+        return super().parse_optional_str_literal()
+
+    # Types and attributes.
+
+    def _remembering(self, pattern: re.Pattern[str], parse: Callable[[], T]) -> T:
+        """What `parse` reads here, looked up if the same text has been parsed before."""
+        state = self._parser_state
+        match = pattern.match(self._text, self.pos)
+        if match is None:
+            return parse()
+        key = (pattern, match[0])
+        if (known := self._remembered.get(key)) is not None:
+            state.lexer.pos = match.end()
+            state.current_token = state.lexer.lex()
+            return known
+        parsed = parse()
+        if self.pos >= match.end() and not self._text[match.end() : self.pos].strip():
+            self._remembered[key] = parsed
+        return parsed
+
+    def parse_optional_type(self) -> TypeAttribute | None:
+        return self._remembering(_TYPE, super().parse_optional_type)
+
+    def parse_optional_attribute(self) -> Attribute | None:
+        token = self._token
+        if token.kind is Kind.L_SQUARE:
+            return self._remembering(_GROUPS, super().parse_optional_attribute)
+        if token.kind is Kind.BARE_IDENT and (type := self.parse_optional_type()) is not None:
+            return type
+        return super().parse_optional_attribute()
+
+    def parse_optional_dictionary_attr_dict(self) -> dict[str, Attribute]:
+        if self._token.kind is not Kind.L_BRACE:
+            return {}
+        return dict(self._remembering(_DICTIONARY, super().parse_optional_dictionary_attr_dict))
+
+    def parse_optional_properties_dict(self) -> dict[str, Attribute]:
+        return dict(self._remembering(_PROPERTIES, super().parse_optional_properties_dict))
+
+    def _parse_builtin_dense_attr(self) -> Any:
+        """xDSL reads `dense<0xFF800000>` as a number, where MLIR means a bit pattern."""
+        start = self.pos
+        end = self._text.find(">", start)
+        if self._token.kind is not Kind.LESS or end < 0:
+            self.raise_error("expected a literal between '<' and '>'")
+        self._resume_from(end + 1)
+        self.parse_punctuation(":", " and the type of the constant")
+        type = self.parse_type()
+        if not isinstance(type, ShapedType) or not has_dtype(type):
+            self._resume_from(start)
+            return super()._parse_builtin_dense_attr()
+        literal = self._text[start + 1 : end]
+        if "//" in literal:
+            literal = re.sub("//.*", "", literal)
+        try:
+            weight = Weight.of(dense_array(literal.strip(), type))
+        except ValueError as error:
+            self.raise_error(f"invalid constant of {type}: {error}", start)
+        if weight.splat is not None and weight.size > _LARGE_SPLAT and isinstance(type, TensorType):
+            return weight_attr(weight, type)
+        return dense_attr(weight.array(), type)
+
+    def _parse_dialect_resource_handle(
+        self, dialect_name: str, interface: OpAsmDialectInterface
+    ) -> str:
+        key = self.parse_identifier_or_str_literal(" to name a resource")
+        return self.resources.setdefault(key, ParsedHandle(key))
+
+    def _parse_resource(self, dialect_name: str, interface: OpAsmDialectInterface) -> None:
+        handle = cast(ParsedHandle, self._parse_dialect_resource_handle(dialect_name, interface))
+        self.parse_punctuation(":")
+        start = self.pos
+        try:
+            handle.load(self.parse_str_literal())
+        except ValueError as error:
+            self.raise_error(f"invalid data for resource '{handle}': {error}", start)
+
+    def _parse_external_resources(self) -> None:
+        """Skips what other tools store in the file, such as a pass pipeline."""
+        depth = 0
+        while (kind := self._consume_token().kind) is not Kind.EOF:
+            depth += (kind is Kind.L_BRACE) - (kind is Kind.R_BRACE)
+            if not depth:
+                return
+
+    # Locations.
+
+    def _line_and_column(self, position: int) -> tuple[int, int]:
+        counted, line = self._counted
+        line += self._text.count("\n", counted, position) - self._text.count(
+            "\n", position, counted
+        )
+        self._counted = (position, line)
+        return line, position - self._text.rfind("\n", 0, position)
+
+    def _place(self, position: int) -> FileLineColLoc:
+        line, column = (_unchecked(IntAttr, data=n) for n in self._line_and_column(position))
+        return _unchecked(FileLineColLoc, filename=self._file_attr, line=line, column=column)
+
+    @staticmethod
+    def _with_origin(place: FileLineColLoc, written: LocationAttr | None) -> LocationAttr:
+        if written is None or isinstance(written, UnknownLoc):
+            return place
+        both = _unchecked(ArrayAttr, data=(place, written))
+        return _unchecked(FusedLoc, locations=both, metadata=NoneAttr())
+
+    @cached_property
+    def _location_aliases(self) -> dict[str, int]:
+        return {match[1]: match.end() for match in _LOCATION_ALIAS.finditer(self._text)}
+
+    @cached_property
+    def _early_locations(self) -> dict[str, LocationAttr]:
+        return {}
+
+    def _parse_location(self) -> LocationAttr:
+        """Adds aliases that are defined further down, ranges, and fused locations' metadata."""
+        token = self._token
+        if token.kind is Kind.HASH_IDENT and token.text in self._location_aliases:
+            if token.text not in self._early_locations:
+                self._resume_from(self._location_aliases[token.text])
+                self._early_locations[token.text] = cast(Any, self.parse_optional_location())
+            self._resume_from(token.end)
+            return self._early_locations[token.text]
+        if self.parse_optional_keyword("fused"):
+            metadata: Attribute = NoneAttr()
+            if self.parse_optional_punctuation("<"):
+                metadata = self.parse_attribute()
+                self.parse_punctuation(">")
+            parts = self.parse_comma_separated_list(self.Delimiter.SQUARE, self._parse_location)
+            return FusedLoc(ArrayAttr(parts), metadata)
+        if token.kind in (Kind.STRING_LIT, Kind.BYTES_LIT):
+            file = StringAttr(self.parse_str_literal())
+            if self.parse_optional_punctuation(":"):
+                line = self.parse_integer()
+                column = self.parse_integer() if self.parse_optional_punctuation(":") else 0
+                if self.parse_optional_keyword("to"):
+                    self.parse_optional_integer()
+                    self.parse_punctuation(":")
+                    self.parse_integer()
+                return FileLineColLoc(file, IntAttr(line), IntAttr(column))
+            self._resume_from(token.start)
+        return super()._parse_location()
+
+    # Ops and regions.
+
+    def resolve_operand(self, operand: UnresolvedOperand, type: Any) -> Any:
+        name = operand.operand_name
+        values = self.ssa_values.get(name)
+        if values is None:
+            self._forward_uses.setdefault(name, operand.span)
+        elif operand.index < len(values) and values[operand.index].type is type:
+            return values[operand.index]
+        return super().resolve_operand(operand, type)
+
+    def _get_op_by_name(self, name: str) -> type[Operation]:
+        stack = self._parser_state.dialect_stack
+        if (op_type := self.ctx.get_optional_op(name, dialect_stack=stack)) is None:
+            self.raise_error(f"op '{name}' is not supported", self._op_start)
+        self._op_name = op_type.name
+        return op_type
+
+    def parse_operation(self) -> Operation:
+        outer = self._op_start, self._op_name
+        self._op_start, self._op_name = self.pos, ""
+        place = self._place(self._op_start)
+        op = super().parse_operation()
+        op.location = self._with_origin(place, op.location)
+        self._op_start, self._op_name = outer
+        return op
+
+    def _parse_generic_operation(self, op_type: type[Operation]) -> Operation:
+        op = super()._parse_generic_operation(op_type)
+        if isinstance(op, PoolingOp) and len(op.operands) == 3 and op.regions:
+            op.detach_region(0).erase()  # Stock xDSL prints a wrong body for max pooling.
+            op.add_region(op.implied_body(op.operands, op.properties))
+        return op
+
+    def parse_optional_region(
+        self, arguments: Sequence[Parser.Argument] | None = None
+    ) -> Region | None:
+        if self._depth == MAX_NESTING:
+            self.raise_error(f"regions nest more than {MAX_NESTING} deep")
+        for argument in arguments or ():
+            place = self._place(argument.name.start)
+            argument.location = self._with_origin(place, argument.location)
+        outer_count = len(self.ssa_values)
+        self._depth += 1
+        region = super().parse_optional_region(arguments)
+        self._depth -= 1
+        while len(self.ssa_values) > outer_count:
+            self.ssa_values.popitem()
+        return region
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Parsing makes many objects and frees few, so collections would be wasted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
