@@ -13,6 +13,7 @@ from layline.targets.common.machine_files import MachineFile
 
 _FOLDER = Path(__file__).parent / "machines"
 _LINUX_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_LINUX_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _LLVM_NAME = re.compile(r"[\w.][\w.-]*", re.ASCII)
 
 
@@ -95,10 +96,13 @@ def host_features() -> dict[str, bool]:
 
 
 def available_cores() -> int:
-    """How many cores this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """How many cores this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = map(int, _LINUX_QUOTA.read_text().split())
+    except (OSError, ValueError):  # No quota is written as "max".
+        return cores or 1
+    return min(cores or 1, -(-quota // period))
 
 
 def _architecture(triple: str) -> str:

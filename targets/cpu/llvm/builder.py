@@ -218,11 +218,15 @@ class Builder(ir.IRBuilder):
     def call_named(self, name: str, result: Type, arguments: Sequence[Index]) -> Value:
         """Calls a function of this module, declaring it if need be."""
         values = [self.value(argument) for argument in arguments]
-        function = self.module.globals.get(name)
-        if function is None:
-            signature = ir.FunctionType(result, [value.type for value in values])
-            function = ir.Function(self.module, signature, name)
-        return self.call(function, values)
+        return self.call(self.declare(name, result, [value.type for value in values]), values)
+
+    def declare(self, name: str, result: Type, arguments: Sequence[Type]) -> Value:
+        known = self.module.globals.get(name)
+        return known or ir.Function(self.module, ir.FunctionType(result, arguments), name)
+
+    def function_pointer(self, name: str) -> Value:
+        """The address of a function that is already declared, as an opaque pointer."""
+        return ir.FormattedConstant(PTR, self.module.globals[name].get_reference())
 
     def call_pointer(self, pointer: Value, result: Type, arguments: Sequence[Index]) -> Value:
         values = [self.value(argument) for argument in arguments]
@@ -268,6 +272,17 @@ class Builder(ir.IRBuilder):
         self.cbranch(self.compare("<", following[0], stop), body, after)
         self._continue_in(after)
         loop.carried = self._merge([(before, initial), (last, following[1:])])
+
+    @contextmanager
+    def repeat(self) -> Iterator[ir.Block]:
+        """Repeats the `with` body until it branches to the block that this yields."""
+        body, after = self.append_basic_block("repeat"), ir.Block(self.function, "repeat.end")
+        self.branch(body)
+        self.position_at_end(body)
+        yield after
+        if not self.block.is_terminated:
+            self.branch(body)
+        self._continue_in(after)
 
     def choose(
         self, condition: Index, if_true: Branch, if_false: Branch | None = None
@@ -400,6 +415,12 @@ class Builder(ir.IRBuilder):
         mask = self.splat(True if mask is None else mask, lanes_of(offsets))
         addresses = self.address(pointer, offsets, element)
         self._masked("scatter", [self.to_memory(value, element), addresses, mask], element)
+
+    def store_atomic(self, value: Value, ptr: Value, ordering: str, align: int) -> Value:
+        """llvmlite's own rejects opaque pointers."""
+        store = ir.StoreAtomicInstr(self.block, value, ptr, ordering, align)
+        self._insert(store)
+        return store
 
     def _masked(self, name: str, operands: Sequence[Value], element: Element) -> Value:
         reads = name in ("load", "gather")

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -16,12 +16,10 @@ from layline.errors import LaylineError
 from layline.targets.cpu.machine import Machine, host_features, host_machine
 
 _library_numbers = itertools.count()
-# llvmlite locks single calls. This lock keeps a fork from landing inside one.
-_lock = threading.RLock()
+LLVM_LOCK = threading.RLock()
+"""llvmlite locks single calls. This also keeps a fork from landing inside one."""
 os.register_at_fork(
-    before=_lock.acquire,
-    after_in_parent=_lock.release,
-    after_in_child=lambda: _lock._at_fork_reinit(),  # pyright: ignore[reportAttributeAccessIssue]
+    before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK.release
 )
 
 
@@ -43,30 +41,34 @@ class Compiler:
 
     def object_code(self, module: ir.Module, optimize: bool = True) -> bytes:
         """Without `optimize`, compiles several times faster to somewhat slower code."""
-        with self._prepared(module, optimize) as (parsed, target):
+        with self._prepared([module], optimize) as (parsed, target):
             return target.emit_object(parsed)
 
-    def assembly(self, module: ir.Module) -> str:
-        with self._prepared(module, optimize=True) as (parsed, target):
+    def assembly(self, *modules: ir.Module) -> str:
+        with self._prepared(modules, optimize=True) as (parsed, target):
             return target.emit_assembly(parsed)
 
-    def llvm_text(self, module: ir.Module) -> str:
+    def llvm_text(self, *modules: ir.Module) -> str:
         """The IR as the code generator receives it."""
-        with self._prepared(module, optimize=True) as (parsed, _):
+        with self._prepared(modules, optimize=True) as (parsed, _):
             return str(parsed)
 
     @contextmanager
-    def _prepared(self, module: ir.Module, optimize: bool) -> Iterator[tuple[Any, Any]]:
+    def _prepared(self, modules: Sequence[ir.Module], optimize: bool) -> Iterator[tuple[Any, Any]]:
+        """The modules, linked into one, and the LLVM target machine."""
         # A context of its own frees the module's types and constants with it.
-        with _lock, llvm.create_context() as context:
+        with LLVM_LOCK, llvm.create_context() as context:
             try:
                 target = _target_machine(self.triple, self.machine.cpu, self.features, optimize)
             except RuntimeError:
                 cause = f"LLVM has no back end for its triple '{self.triple}'"
                 raise LaylineError(f"cannot use machine '{self.machine.name}': {cause}") from None
-            module.triple, module.data_layout = self.triple, str(target.target_data)
-            with llvm.parse_assembly(str(module), context) as parsed:
-                parsed.name = module.name
+            for module in modules:
+                module.triple, module.data_layout = self.triple, str(target.target_data)
+            with llvm.parse_assembly(str(modules[0]), context) as parsed:
+                for module in modules[1:]:
+                    parsed.link_in(llvm.parse_assembly(str(module), context))
+                parsed.name = modules[0].name
                 parsed.verify()
                 if optimize:
                     _simplify(parsed, target)
@@ -89,7 +91,7 @@ class Library:
             linker.export_symbol(name)
         for name, address in (imports or {}).items():
             linker.import_symbol(name, address)
-        with _lock:
+        with LLVM_LOCK:
             self._tracker = linker.link(_engine(), f"layline{next(_library_numbers)}")
 
     def address(self, name: str) -> int:
