@@ -31,6 +31,7 @@ from xdsl.irdl import (
 from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
 from xdsl.utils.exceptions import VerifyException
 
+from layline.dialects.layout import layout_of, verify_encoding
 from layline.dialects.memory.buffers import static_bytes, verify_contiguous
 from layline.dialects.memory.spaces import space_name
 from layline.dialects.memory.symbols import find_symbol
@@ -43,7 +44,7 @@ BUFFERIZED = "memory.bufferized"
 
 
 def physical_shape(tensor: TensorType) -> tuple[int, ...]:
-    return tensor.get_shape()
+    return layout_of(tensor).physical_shape(tensor.get_shape())
 
 
 @irdl_op_definition
@@ -78,8 +79,6 @@ class ConstantOp(IRDLOperation):
 
     def pack(self, out: np.ndarray | None = None) -> np.ndarray:
         """The buffer's contents, written into `out` if it is given."""
-        from layline.dialects.layout import layout_of
-
         return layout_of(self.tensor_type).pack(self.weight.array(), out=out)
 
     def verify_(self) -> None:
@@ -205,6 +204,7 @@ def _verify_holds(buffer: Attribute, tensor: TensorType, role: str) -> None:
     if not isinstance(buffer, MemRefType) or buffer.element_type != tensor.element_type:
         raise VerifyException(f"{role} must be a memref of {tensor.element_type}, not {buffer}")
     verify_contiguous(buffer)
+    verify_encoding(tensor)
     available, needed = buffer.get_shape(), physical_shape(tensor)
     if DYNAMIC_INDEX not in available + needed and prod(available) < prod(needed):
         raise VerifyException(f"{role}, {buffer}, is too small for {tensor}")

@@ -42,6 +42,11 @@ class Space:
     spill: str | None = None
 
     @property
+    def has_addresses(self) -> bool:
+        """Whether every arena starts at address 0 of the space, rather than wherever it is put."""
+        return self.capacity is not None or bool(self.reserved)
+
+    @property
     def bank_bytes(self) -> int | None:
         """The size of a bank, or None when the space is not divided."""
         return self.capacity // self.banks if self.capacity and self.banks > 1 else None

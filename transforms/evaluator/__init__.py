@@ -4,7 +4,7 @@ Tensors are logical arrays, whatever their encoding, and scalars are arrays of r
 be read-only views of operands or constants: copy one before changing it.
 """
 
-from layline.transforms.evaluator import core, scans, structured, tensors
+from layline.transforms.evaluator import buffers, control_flow, core, neural, scans, structured, tensors
 from layline.transforms.evaluator.interpreter import (
     Frame,
     can_evaluate,
@@ -15,7 +15,7 @@ from layline.transforms.evaluator.interpreter import (
 from layline.transforms.evaluator.scalars import scalar_function
 
 # Importing a module of handlers registers them.
-_HANDLER_MODULES = (core, scans, structured, tensors)
+_HANDLER_MODULES = (buffers, control_flow, core, neural, scans, structured, tensors)
 
 __all__ = [
     "Frame",
