@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
@@ -70,10 +70,11 @@ class _Resources:
     def __init__(
         self, free_workspaces: Callable[[int], None], table: np.ndarray, *kept: Any
     ) -> None:
-        self._free_workspaces, self._table, self._kept = free_workspaces, table, kept
+        self._kept = table, kept
+        self._free = partial(free_workspaces, table.ctypes.data)
 
     def __del__(self) -> None:
-        self._free_workspaces(self._table.ctypes.data)
+        self._free()
 
 
 def bind(

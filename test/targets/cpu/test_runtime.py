@@ -62,11 +62,12 @@ def generate_add(op, symbol, machine):
     slots, part, parts = b.function.args
     left, right, out = (b.read(slots, slot, PTR) for slot in range(3))
     start, stop = (b.udiv(b.mul(b.read(slots, 3, I64), n), parts) for n in (part, b.add(part, 1)))
-    b.write(b.scratch(F32, 1 << 17), 0, F32, 0)
+    stack = b.scratch(F32, 1 << 17)  # As much as any kernel may use.
     with b.loop(start, stop) as loop:
         total = b.fadd(b.read(left, loop.index, F32), b.read(right, loop.index, F32))
         with b.when(b.compare("<", total, 0.0)):
             b.ret(I32(1))
+        b.write(stack, b.urem(loop.index, 1 << 17), F32, total)
         b.write(out, loop.index, F32, total)
     b.ret(I32(0))
     return module, [program.Failure(op.body.block.last_op, "negative sum")]
@@ -227,6 +228,7 @@ def fork_and_exit():
     program.generate_kernel, func.FuncOp.max_parts = generate_add, 64
     model, x = load(TRIPLE), vector(100_000)
     model(x)
+    sys.alive_at_exit = model
     if child := os.fork():
         assert os.waitpid(child, 0)[1] == 0
     assert (model(x) == 3 * x).all() and (load(DOUBLE)(x) == 2 * x).all()
@@ -234,7 +236,9 @@ def fork_and_exit():
 
 def test_use_after_fork_and_a_clean_exit():
     script = f"import runpy; runpy.run_path({__file__!r})['fork_and_exit']()"
-    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=60)
+    command = [sys.executable, "-W", "ignore", "-c", script]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (finished.returncode, finished.stderr) == (0, "")
 
 
 def test_the_module_is_needed_only_for_profiling():
