@@ -9,10 +9,13 @@ from xdsl.dialects.builtin import ShapedType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
+from layline.dialects.diagnostics import error_at
 from layline.targets.common.signature import Parameter, Signature
 
 DEFAULT_SIZE = 4
 """The size of a dynamic dimension that nobody has chosen."""
+
+_MAX_ELEMENTS = 2**31
 
 _POSITIVE_OPERAND = {
     **dict.fromkeys(("math.sqrt", "math.rsqrt", "math.log", "math.log2", "math.log10"), 0),
@@ -96,7 +99,8 @@ def candidate_inputs(
     needs = _needs_of(function, sizes)
     numbers = range(len(parameters)) if wanted is None else wanted
     has_integers = any(parameters[number].dtype.kind in "iu" for number in numbers)
-    for cap in (2**31, 2, 1) if has_integers else (2,):
+
+    def draw(cap: int) -> list[np.ndarray]:
         rng = np.random.default_rng(seed)
         arrays: list[np.ndarray] = []
         for number in numbers:
@@ -107,4 +111,8 @@ def candidate_inputs(
             else:
                 values = _floats(rng, sizes[number], needs[number], number == 0)
             arrays.append(values.astype(dtype, copy=False))
-        yield arrays
+        return arrays
+
+    if (count := sum(prod(sizes[number]) for number in numbers)) > _MAX_ELEMENTS:
+        raise error_at(function, f"{count} elements are too many to make up as inputs")
+    return map(draw, (2**31, 2, 1) if has_integers else (2,))

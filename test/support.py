@@ -1,16 +1,16 @@
 """Helpers for tests: small models, and numerical checks against the reference evaluator."""
 
-import io
 from pathlib import Path
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import PassPipeline
-from xdsl.printer import Printer
+from xdsl.transforms import get_all_passes
 
 import layline
 from layline.comparison import compare
 from layline.plugin import PASSES
+from layline.reading import to_text, verify
 from layline.seeded_inputs import candidate_inputs
 from layline.transforms.evaluator import evaluate_function
 from layline.transforms.symbols import find_entry
@@ -37,15 +37,6 @@ def load_case(data):
         )
 
 
-def to_text(module):
-    """The module as text that parses again, weights included."""
-    stream = io.StringIO()
-    printer = Printer(stream)
-    printer.print_op(module)
-    printer.print_metadata(layline.context().loaded_dialects)
-    return stream.getvalue()
-
-
 def apply_passes(source, passes):
     """A verified copy of `source` (path, text or module) after `passes`.
 
@@ -55,14 +46,12 @@ def apply_passes(source, passes):
     context = layline.context()
     for item in passes if isinstance(passes, list | tuple) else [passes]:
         if isinstance(item, str):
-            from xdsl.transforms import get_all_passes
-
             steps = PassPipeline.parse_spec({**get_all_passes(), **PASSES}, item).passes
         else:
             steps = [item() if isinstance(item, type) else item]
         for step in steps:
             step.apply(context, module)
-            module.verify()
+            verify(module)
     return module
 
 

@@ -4,7 +4,16 @@ Tensors are logical arrays, whatever their encoding, and scalars are arrays of r
 be read-only views of operands or constants: copy one before changing it.
 """
 
-from layline.transforms.evaluator import buffers, control_flow, core, neural, scans, structured, tensors
+from layline.transforms.evaluator import (
+    buffers,
+    control_flow,
+    core,
+    neural,
+    packing,
+    scans,
+    structured,
+    tensors,
+)
 from layline.transforms.evaluator.interpreter import (
     Frame,
     can_evaluate,
@@ -15,7 +24,7 @@ from layline.transforms.evaluator.interpreter import (
 from layline.transforms.evaluator.scalars import scalar_function
 
 # Importing a module of handlers registers them.
-_HANDLER_MODULES = (buffers, control_flow, core, neural, scans, structured, tensors)
+_HANDLER_MODULES = (buffers, control_flow, core, neural, packing, scans, structured, tensors)
 
 __all__ = [
     "Frame",

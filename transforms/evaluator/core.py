@@ -4,14 +4,15 @@ import numpy as np
 from xdsl.dialects import affine, arith, cf, func
 from xdsl.dialects.builtin import FloatAttr, IntegerAttr, ShapedType
 from xdsl.ir import Operation
-from xdsl.traits import SymbolTable
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
+from layline.dialects.memory.symbols import find_symbol
+from layline.dialects.upstream.elementwise import rounding_mode
 from layline.dialects.weights import constant_of
 from layline.transforms.evaluator.indexing import evaluate_affine
 from layline.transforms.evaluator.interpreter import Frame, evaluates, format_shape
-from layline.transforms.evaluator.numbers import to_float, wrap
+from layline.transforms.evaluator.numbers import round_directed, to_float, wrap
 from layline.transforms.evaluator.scalars import SCALAR_OPS, scalar_function
 
 Arrays = list[np.ndarray]
@@ -44,9 +45,8 @@ def _arithmetic(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
     if len(set(shapes)) > 1:
         listed = " and ".join(map(format_shape, shapes))
         raise error_at(op, f"the operands of '{op.name}' have different shapes: {listed}")
-    rounding = op.properties.get("roundingmode")
-    if rounding is not None and not (isinstance(rounding, IntegerAttr) and not rounding.value.data):
-        raise error_at(op, "the only supported rounding mode is to_nearest_even")
+    if (mode := rounding_mode(op)) != "to_nearest_even":
+        return [round_directed(operands[0], dtype_of(op.results[0].type), mode)]
     predicate = op.properties.get("predicate")
     result = function(
         *operands,
@@ -73,7 +73,7 @@ def _assert(op: cf.AssertOp, operands: Arrays, frame: Frame) -> Arrays:
 
 @evaluates("func.call")
 def _call(op: func.CallOp, operands: Arrays, frame: Frame) -> Arrays:
-    callee = SymbolTable.lookup_symbol(op, op.callee)
+    callee = find_symbol(op, op.callee.string_value())
     if callee is None or not callee.regions[0].blocks:
         raise error_at(op, f"cannot call {op.callee}, which has no body")
     if frame.depth >= _MAX_CALL_DEPTH:

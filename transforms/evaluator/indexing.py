@@ -3,8 +3,10 @@
 Whatever is read has one axis for each loop, of size 1 if it does not vary along that loop.
 """
 
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,9 @@ from layline.dialects.diagnostics import error_at
 
 Box = Sequence[range]
 """The indices that each loop takes."""
+
+TILE_ELEMENTS = 1 << 21
+"""Temporaries that could outgrow the operands are tiled down to this size."""
 
 _LINEAR = {AffineBinaryOpKind.Add: operator.add, AffineBinaryOpKind.Mul: operator.mul}
 _DIVISIONS = {
@@ -65,6 +70,40 @@ def grids(box: Box) -> list[np.ndarray]:
     return list(np.ix_(*(np.arange(loop.start, loop.stop, dtype=np.int64) for loop in box)))
 
 
+def _shape_along(box: Box, loops: Collection[int]) -> list[int]:
+    return [len(indices) if loop in loops else 1 for loop, indices in enumerate(box)]
+
+
+def spanning(array: np.ndarray, box: Box, loops: Collection[int]) -> np.ndarray:
+    """`array`, repeated along any of `loops` that it does not vary with."""
+    return np.broadcast_to(array, np.broadcast_shapes(array.shape, _shape_along(box, loops)))
+
+
+def tiles(box: Box, sizes: Sequence[int]) -> Iterator[Box]:
+    """The parts of `box`, in loop order."""
+    return itertools.product(
+        *(
+            [loop[start : start + size] for start in range(0, len(loop), size or 1)] or [loop]
+            for loop, size in zip(box, sizes, strict=True)
+        )
+    )
+
+
+def bounded_tiles(
+    box: Box, temporaries: Iterable[Iterable[int]], splittable: Collection[int]
+) -> Iterator[Box]:
+    """Tiles in which each temporary, given as the loops that it spans, is small."""
+    sizes = [len(loop) for loop in box]
+    for loops in sorted(map(sorted, temporaries)):
+        while prod(sizes[loop] for loop in loops) > TILE_ELEMENTS:
+            candidates = [loop for loop in loops if loop in splittable and sizes[loop] > 1]
+            if not candidates:
+                break
+            longest = max(candidates, key=sizes.__getitem__)
+            sizes[longest] = (sizes[longest] + 1) // 2
+    return tiles(box, sizes)
+
+
 class Access:
     """One operand's indexing map. `check_bounds` must pass before anything is read or written."""
 
@@ -92,7 +131,7 @@ class Access:
                 lowest, highest = np.min(indices), np.max(indices)
             else:
                 offsets, slopes = self._linear
-                spans = [int(s) * loop[-1] for s, loop in zip(slopes[axis], box, strict=True)]
+                spans = [int(s) * loop[-1] for s, loop in zip(slopes[axis], box, strict=True) if s]
                 lowest = int(offsets[axis]) + sum(span for span in spans if span < 0)
                 highest = int(offsets[axis]) + sum(span for span in spans if span > 0)
             if lowest < 0 or highest >= size:
@@ -103,7 +142,7 @@ class Access:
                 )
 
     def shape(self, box: Box) -> list[int]:
-        return [len(indices) if loop in self.loops else 1 for loop, indices in enumerate(box)]
+        return _shape_along(box, self.loops)
 
     def read(self, array: np.ndarray, box: Box) -> np.ndarray:
         """A view of `array` if the map is linear, else a copy."""

@@ -53,6 +53,23 @@ def to_float(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return x.astype(dtype, copy=False)
 
 
+def round_directed(x: np.ndarray, dtype: np.dtype, mode: str) -> np.ndarray:
+    """Narrows floats under one of the other rounding modes of `arith.truncf`."""
+    nearest, exact = to_float(x, dtype), np.abs(x.astype(np.float64))
+    size = np.abs(nearest.astype(np.float64))
+    # The next value away from zero has the next bit pattern.
+    inner = np.asarray(unsigned(nearest) - (size > exact)).view(dtype)
+    outer = np.asarray(unsigned(nearest) + (size < exact)).view(dtype)
+    midpoint = np.abs(inner.astype(np.float64) + outer.astype(np.float64)) / 2
+    away = {
+        "toward_zero": False,
+        "upward": x > 0,
+        "downward": x < 0,
+        "to_nearest_away": (size > exact) | (exact == midpoint),
+    }[mode]
+    return np.where(away, outer, inner)
+
+
 def to_integer(x: np.ndarray, dtype: np.dtype, kind: str) -> np.ndarray:
     """Rounds towards zero. Where MLIR gives poison, this saturates and turns NaN into 0."""
     integer = np.dtype(f"{kind}{dtype.itemsize}")

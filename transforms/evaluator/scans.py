@@ -16,18 +16,32 @@ def _integer(op: Operation, name: str) -> int:
     return attribute.value.data
 
 
+def _scan(op: Operation, steps: np.ndarray, frame: Frame) -> np.ndarray:
+    """The running totals along the first axis."""
+    totals = steps.copy()
+    if totals.size:
+        for step in range(1, len(totals)):
+            arguments = totals[step - 1, ...], steps[step, ...]
+            (totals[step],) = frame.run_block(op.regions[0].block, arguments)
+    return totals
+
+
+@evaluates("nn.scan")
+def _inclusive_scan(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
+    axis = _integer(op, "axis")
+    return [np.moveaxis(_scan(op, np.moveaxis(operands[0], axis, 0), frame), 0, axis)]
+
+
 @evaluates("tm_tensor.scan")
 def _torch_scan(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
     source, output, accumulator = operands
-    axis, inclusive = _integer(op, "dimension"), bool(_integer(op, "inclusive"))
+    axis = _integer(op, "dimension")
     steps = np.moveaxis(source, axis, 0)
     if output.shape != source.shape or accumulator.shape != steps.shape[1:]:
         raise error_at(op, f"inconsistent shapes in '{op.name}'")
     if not source.size:
         return [output, accumulator]
-    totals = np.empty_like(steps)
-    totals[0] = steps[0] if inclusive else accumulator
-    for step in range(1, len(steps)):
-        arguments = totals[step - 1, ...], steps[step if inclusive else step - 1, ...]
-        (totals[step],) = frame.run_block(op.regions[0].block, arguments)
+    if not _integer(op, "inclusive"):
+        steps = np.concatenate([accumulator[np.newaxis], steps[:-1]])
+    totals = _scan(op, steps, frame)
     return [np.moveaxis(totals, 0, axis), totals[-1]]

@@ -1,18 +1,26 @@
 """Runs any structured linalg op through its indexing maps and body."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 from xdsl.dialects.linalg.abstract_ops import LinalgStructuredOperation
 from xdsl.dialects.linalg.attrs import IteratorType
-from xdsl.dialects.linalg.ops import IndexOp
+from xdsl.dialects.linalg.ops import GenericOp, IndexOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineMap
 
-from layline.transforms.evaluator.indexing import Access, Box, grids, loop_extents
+from layline.dialects.upstream.structured import structure_of
+from layline.transforms.evaluator.indexing import (
+    Access,
+    Box,
+    bounded_tiles,
+    grids,
+    loop_extents,
+    spanning,
+    tiles,
+)
 from layline.transforms.evaluator.interpreter import Frame, evaluates
 from layline.transforms.evaluator.numbers import widen
 from layline.transforms.evaluator.reductions import (
@@ -25,9 +33,6 @@ from layline.transforms.evaluator.scalars import scalar_function
 
 Arrays = list[np.ndarray]
 
-_TILE_ELEMENTS = 1 << 21
-"""A reduction is tiled until no temporary is larger than this."""
-
 
 class LoopNest:
     """A structured op with the values of its operands."""
@@ -35,6 +40,7 @@ class LoopNest:
     def __init__(
         self,
         op: Operation,
+        body: Block,
         maps: Sequence[AffineMap],
         reduction_loops: Iterable[int],
         operands: Arrays,
@@ -42,7 +48,7 @@ class LoopNest:
     ) -> None:
         self.op = op
         self.frame = frame
-        self.body: Block = op.regions[0].block
+        self.body = body
         *self.ops, terminator = self.body.ops
         self.yielded = terminator.operands
         self.box = [range(n) for n in loop_extents(op, maps, [x.shape for x in operands])]
@@ -93,7 +99,7 @@ class LoopNest:
         results = [init.copy() for init in self.inits]
         operands = [*self.operands[: self.first_output], *results]
         steps = [1 if loop in self.ordered else len(r) for loop, r in enumerate(self.box)]
-        for box in self._tiles(steps):
+        for box in tiles(self.box, steps):
             self._compute(box, operands, self.ops)
             # A yielded value may be a view of a result that is about to change.
             computed = [self.frame.values[value].copy() for value in self.yielded]
@@ -120,25 +126,21 @@ class LoopNest:
         skipped = {*products, *(accumulation.combiner for accumulation in accumulations)}
         ops = [op for op in self.ops if op not in skipped]
         temporaries = {loops for value, loops in varies.items() if value.owner not in skipped}
+        values = self.frame.values
         totals = [widen(init).copy() for init in self.inits]
-        for box in self._tiles(self._tile_sizes(temporaries)):
+        for box in bounded_tiles(self.box, temporaries, range(len(self.box))):
             self._compute(box, self.operands[: self.first_output], ops)
             for accumulation, write, total in zip(accumulations, self.writes, totals, strict=True):
                 name, term = accumulation.combiner.name, accumulation.term
                 if isinstance(term.owner, Operation) and term.owner in products:
-                    a, b = (self._along_reduction(x, box) for x in term.owner.operands)
+                    a, b = (spanning(values[x], box, self.ordered) for x in term.owner.operands)
                     part = contract(a, b, self.ordered)
                 else:
-                    part = REDUCERS[name](self._along_reduction(term, box), self.ordered)
+                    part = REDUCERS[name](spanning(values[term], box, self.ordered), self.ordered)
                 combine = scalar_function(name)
                 assert combine is not None
                 write.write(total, box, combine(write.read(total, box), part))
         return [t.astype(x.dtype, copy=False) for t, x in zip(totals, self.inits, strict=True)]
-
-    def _along_reduction(self, value: SSAValue, box: Box) -> np.ndarray:
-        array = self.frame.values[value]
-        shape = [len(r) if loop in self.ordered else 1 for loop, r in enumerate(box)]
-        return np.broadcast_to(array, np.broadcast_shapes(array.shape, shape))
 
     def _loops_of_values(self) -> dict[SSAValue, frozenset[int]]:
         """The loops along which each value of the body varies."""
@@ -152,39 +154,32 @@ class LoopNest:
             varies.update(dict.fromkeys(op.results, loops))
         return varies
 
-    def _tile_sizes(self, temporaries: Iterable[frozenset[int]]) -> list[int]:
-        sizes = [len(loop) for loop in self.box]
-        for loops in sorted(map(sorted, temporaries)):
-            while prod(sizes[loop] for loop in loops) > _TILE_ELEMENTS:
-                longest = max(loops, key=sizes.__getitem__)
-                sizes[longest] = (sizes[longest] + 1) // 2
-        return sizes
 
-    def _tiles(self, sizes: Sequence[int]) -> Iterator[Box]:
-        return itertools.product(
-            *(
-                [loop[start : start + size] for start in loop[::size]]
-                for loop, size in zip(self.box, sizes, strict=True)
-            )
-        )
-
-
-def _deliver(nest: LoopNest) -> Arrays:
+def deliver(op: Operation, outputs: Arrays, results: Arrays) -> Arrays:
     """An op on tensors returns its results; one on buffers stores them."""
-    results = nest.run()
-    if nest.op.results:
+    if op.results:
         return results
-    for buffer, result in zip(nest.inits, [result.copy() for result in results], strict=True):
+    for buffer, result in zip(outputs, [result.copy() for result in results], strict=True):
         buffer[...] = result
     return []
 
 
-@evaluates(LinalgStructuredOperation)
-def _structured(op: LinalgStructuredOperation, operands: Arrays, frame: Frame) -> Arrays:
-    maps = [attribute.data for attribute in op.get_indexing_maps()]
-    kinds = [kind.data for kind in op.get_iterator_types()]
-    reductions = [loop for loop, kind in enumerate(kinds) if kind != IteratorType.PARALLEL]
-    return _deliver(LoopNest(op, maps, reductions, operands, frame))
+@evaluates(LinalgStructuredOperation, "linalg.broadcast", "linalg.map", "linalg.reduce")
+def _structured(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
+    if isinstance(op, GenericOp):
+        maps, iterators, body = op.indexing_maps, op.iterator_types, op.body
+    else:
+        *_, maps, iterators, body = structure_of(op)
+        for implied in body.walk():
+            implied.location = op.location
+        frame = replace(frame, values=ChainMap({}, frame.values))  # Forgets the new body's values.
+    reductions = [n for n, kind in enumerate(iterators) if kind.data != IteratorType.PARALLEL]
+    nest = LoopNest(op, body.block, [m.data for m in maps], reductions, operands, frame)
+    try:
+        return deliver(op, nest.inits, nest.run())
+    finally:
+        if body.parent is None:
+            body.drop_all_references()  # A copied body must not stay a user of captured values.
 
 
 @evaluates("linalg.index")

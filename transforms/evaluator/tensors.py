@@ -1,4 +1,4 @@
-"""Handlers for the `tensor` dialect."""
+"""Handlers for the `tensor` and `layout` dialects."""
 
 from collections.abc import Iterable, Sequence
 from math import prod
@@ -10,6 +10,7 @@ from xdsl.ir import Operation
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
+from layline.dialects.upstream.tensor import GatherOp
 from layline.transforms.evaluator.indexing import grids
 from layline.transforms.evaluator.interpreter import Frame, evaluates, fits, format_shape
 
@@ -26,7 +27,7 @@ def _result_type(op: Operation) -> TensorType:
     return result_type
 
 
-def _merge(static: Iterable[int], dynamic: Iterable[np.ndarray]) -> list[int]:
+def merge_sizes(static: Iterable[int], dynamic: Iterable[np.ndarray]) -> list[int]:
     """Fills the dynamic entries of `static`. An iterator is consumed only as far as needed."""
     remaining = iter(dynamic)
     return [int(next(remaining)) if entry == _DYNAMIC else entry for entry in static]
@@ -40,7 +41,7 @@ def _checked(op: Operation, shape: list[int]) -> list[int]:
 
 def _result_shape(op: Operation, dynamic_sizes: Arrays) -> list[int]:
     static = [_DYNAMIC if size < 0 else size for size in _result_type(op).get_shape()]
-    return _checked(op, _merge(static, dynamic_sizes))
+    return _checked(op, merge_sizes(static, dynamic_sizes))
 
 
 def _reshaped(op: Operation, source: np.ndarray, shape: list[int]) -> Arrays:
@@ -53,13 +54,15 @@ def _groups(op: tensor.CollapseShapeOp | tensor.ExpandShapeOp) -> list[list[int]
     return [[axis.value.data for axis in group] for group in op.reassociation]
 
 
-def _checked_indices(op: Operation, array: np.ndarray, indices: Arrays) -> tuple[np.ndarray, ...]:
-    for axis, (index, size) in enumerate(zip(indices, array.shape, strict=True)):
+def _check_indices(
+    op: Operation, array: np.ndarray, indices: Iterable[tuple[int, np.ndarray]]
+) -> None:
+    for axis, index in indices:
+        size = array.shape[axis]
         outside = np.extract((index < 0) | (index >= size), index)
         if outside.size:
             where = f"dimension {axis}, which has size {size}"
             raise error_at(op, f"index {outside[0]} is out of range for {where}")
-    return tuple(indices)
 
 
 def _slices(
@@ -67,7 +70,7 @@ def _slices(
 ) -> tuple[slice, ...]:
     remaining = iter(dynamic)
     offsets, sizes, strides = (
-        _merge(static.get_values(), remaining)
+        merge_sizes(static.get_values(), remaining)
         for static in (op.static_offsets, op.static_sizes, op.static_strides)
     )
     slices: list[slice] = []
@@ -156,14 +159,29 @@ def _dim(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
 @evaluates("tensor.extract")
 def _extract(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
     source, *indices = operands
-    return [source[_checked_indices(op, source, indices)]]
+    _check_indices(op, source, enumerate(indices))
+    return [source[tuple(indices)]]
+
+
+@evaluates("tensor.gather")
+def _gather(op: GatherOp, operands: Arrays, frame: Frame) -> Arrays:
+    source, indices = operands
+    axes = op.gather_dims.get_values()
+    moved = np.moveaxis(source, axes, range(len(axes)))
+    coordinates = [indices[..., n].astype(np.int64) for n in range(len(axes))]
+    _check_indices(op, source, zip(axes, coordinates, strict=True))
+    result = moved[tuple(coordinates)]
+    if _result_type(op).get_num_dims() > result.ndim:
+        result = np.expand_dims(result, [indices.ndim - 1 + axis for axis in axes])
+    return [result]
 
 
 @evaluates("tensor.insert")
 def _insert(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
     scalar, destination, *indices = operands
     result = destination.copy()
-    result[_checked_indices(op, result, indices)] = scalar
+    _check_indices(op, result, enumerate(indices))
+    result[tuple(indices)] = scalar
     return [result]
 
 
@@ -181,7 +199,7 @@ def _collapse_shape(op: tensor.CollapseShapeOp, operands: Arrays, frame: Frame) 
 @evaluates("tensor.expand_shape")
 def _expand_shape(op: tensor.ExpandShapeOp, operands: Arrays, frame: Frame) -> Arrays:
     source, *dynamic = operands
-    shape = _merge(op.static_output_shape.get_values(), dynamic)
+    shape = merge_sizes(op.static_output_shape.get_values(), dynamic)
     if tuple(prod(shape[axis] for axis in group) for group in _groups(op)) != source.shape:
         raise error_at(op, f"cannot expand {format_shape(source.shape)} to {format_shape(shape)}")
     return _reshaped(op, source, shape)
@@ -218,8 +236,10 @@ def _concat(op: tensor.ConcatOp, operands: Arrays, frame: Frame) -> Arrays:
 @evaluates("tensor.pad")
 def _pad(op: tensor.PadOp, operands: Arrays, frame: Frame) -> Arrays:
     source, dynamic = operands[0], iter(operands[1:])
-    low, high = (_merge(side.get_values(), dynamic) for side in (op.static_low, op.static_high))
-    if min(*low, *high, 0, 0) < 0:
+    low, high = (
+        merge_sizes(side.get_values(), dynamic) for side in (op.static_low, op.static_high)
+    )
+    if min([*low, *high], default=0) < 0:
         raise error_at(op, f"padding cannot be negative: low {low}, high {high}")
     shape = _checked(op, [sum(parts) for parts in zip(low, source.shape, high, strict=True)])
     result = np.empty(shape, source.dtype)
@@ -233,3 +253,8 @@ def _pad(op: tensor.PadOp, operands: Arrays, frame: Frame) -> Arrays:
                 (fill,) = frame.run_block(op.region.block, grids(box))
                 result[tuple(slice(r.start, r.stop) for r in box)] = fill
     return [result]
+
+
+@evaluates("layout.convert", "layout.pin")
+def _same_elements(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
+    return operands

@@ -1,0 +1,55 @@
+"""Reads and writes files of named arrays."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from layline.errors import LaylineError, Location
+from layline.files import replacing
+
+_DAMAGE = (
+    ValueError,
+    TypeError,
+    EOFError,
+    RuntimeError,
+    MemoryError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        arrays = {name: np.asarray(archive[name]) for name in archive}
+    # NumPy has no name for bf16, so it saves that type as two untyped bytes.
+    return {k: x.view(ml_dtypes.bfloat16) if x.dtype == "V2" else x for k, x in arrays.items()}
+
+
+def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """The arrays in a `.safetensors` file, or else an `.npz` file. Nothing is unpickled."""
+    path = Path(path)
+    is_safetensors = path.suffix.lower() == ".safetensors"
+    try:
+        return safetensors.numpy.load_file(path) if is_safetensors else _read_npz(path)
+    except OSError as error:
+        raise LaylineError(f"cannot read: {error.strerror or error}", Location(str(path))) from None
+    except (*_DAMAGE, SafetensorError) as error:
+        kind = ".safetensors" if is_safetensors else ".npz"
+        raise LaylineError(f"cannot read as {kind}: {error}", Location(str(path))) from None
+
+
+def write_npz(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) -> None:
+    """Saves arrays as `numpy.savez` does, with bf16 as float32."""
+    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        for name, array in arrays.items():
+            stored = array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+            # An entry made by hand has a fixed date, so equal results give equal files.
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
+                np.save(entry, stored, allow_pickle=False)
