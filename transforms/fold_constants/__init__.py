@@ -1,0 +1,64 @@
+"""Computes at compile time what does not depend on a function's arguments."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
+from xdsl.passes import ModulePass
+
+from layline.transforms.dataflow import Dataflow
+from layline.transforms.fold_constants.bodies import shrink, simplify_body
+from layline.transforms.fold_constants.ops import OpFolder
+from layline.transforms.fold_constants.scales import merge_scales
+from layline.transforms.functions import open_functions
+from layline.transforms.nests import Nest
+
+
+@dataclass(frozen=True)
+class FoldConstantsPass(ModulePass):
+    """Evaluates ops on constants, and simplifies the bodies that read constants."""
+
+    name = "layline-fold-constants"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in open_functions(op):
+            graph = Dataflow(function)
+            _Sweep(graph).run()
+            merge_scales(graph)
+
+
+class _Sweep:
+    """One visit to each op, in order, so that its inputs are already as simple as they get."""
+
+    def __init__(self, graph: Dataflow) -> None:
+        self.graph = graph
+        self.folder = OpFolder(graph)
+        self.seen: dict[Hashable, Operation] = {}
+
+    def run(self) -> None:
+        for op in self.graph.ops():
+            if self.graph.is_dead(op):
+                self.graph.erase(op)
+            elif (simpler := simplify_body(self.graph, op)) is not None:
+                for part in shrink(self.graph, simpler):
+                    if not self.folder.fold(part):
+                        self.share(part)
+
+    def share(self, op: Operation) -> None:
+        """Reuses an earlier op that computes the same, such as another layer's mask."""
+        if (nest := self.graph.nest(op)) is None:
+            return
+        key = _meaning(nest)
+        earlier = self.seen.get(key)
+        if earlier is not None and earlier.parent is not None:
+            self.graph.replace(op, earlier.results)
+        else:
+            self.seen[key] = op
+
+
+def _meaning(nest: Nest) -> Hashable:
+    inits = tuple(out.init.type if nest.is_elementwise else out.init for out in nest.outputs)
+    indices = tuple(output.indices for output in nest.outputs)
+    return nest.extents, nest.reductions, nest.roots, indices, inits

@@ -1,0 +1,29 @@
+"""Decides which ops run as one kernel."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from layline.transforms.dataflow import Dataflow
+from layline.transforms.functions import open_functions
+from layline.transforms.fuse.concatenations import push_into_concatenations
+from layline.transforms.fuse.groups import find_epilogues, form_groups
+from layline.transforms.fuse.producers import fuse_elementwise, fuse_into_reductions
+
+
+@dataclass(frozen=True)
+class FusePass(ModulePass):
+    """Merges elementwise ops into their consumers, and groups the rest around reductions."""
+
+    name = "layline-fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in open_functions(op):
+            graph = Dataflow(function)
+            while fuse_elementwise(graph) | push_into_concatenations(graph):
+                pass
+            # Work that can go into an earlier kernel's store is free there, so it stays.
+            fuse_into_reductions(graph, keep=set(find_epilogues(graph).values()))
+            form_groups(graph)
