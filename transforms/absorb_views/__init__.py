@@ -1,0 +1,35 @@
+"""Removes the ops that only rearrange data, by changing how other ops index it."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from layline.transforms.absorb_views.lowering import lower_rearrangements
+from layline.transforms.absorb_views.refinement import refine
+from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.functions import open_functions
+from layline.transforms.simplify_shapes.reshaping import Reshaper
+from layline.transforms.simplify_shapes.rewriting import simplify_shapes
+
+_MOST_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class AbsorbViewsPass(ModulePass):
+    """Turns reshapes, transposes, broadcasts and slices into loops and indexing maps."""
+
+    name = "layline-absorb-views"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in open_functions(op):
+            block = function.body.block
+            # Gathers that turn out to be affine tie more dimensions together for the next round.
+            for _ in range(_MOST_ROUNDS):
+                shapes, emitter = simplify_shapes(block)
+                lower_rearrangements(block, Reshaper(shapes, emitter))
+                simplified_gathers = refine(block, shapes, emitter)
+                remove_dead_ops(block)
+                if not simplified_gathers:
+                    break

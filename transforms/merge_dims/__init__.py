@@ -1,0 +1,25 @@
+"""Gives each contraction as few loops as the shapes of its tensors allow."""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.passes import ModulePass
+
+from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.functions import open_functions
+from layline.transforms.merge_dims.merging import merge_dimensions
+from layline.transforms.simplify_shapes.rewriting import simplify_shapes
+
+
+@dataclass(frozen=True)
+class MergeDimsPass(ModulePass):
+    """Merges the loops of a contraction that run over adjacent dimensions of all its tensors."""
+
+    name = "layline-merge-dims"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for function in open_functions(op):
+            block = function.body.block
+            merge_dimensions(block, *simplify_shapes(block))
+            remove_dead_ops(block)
