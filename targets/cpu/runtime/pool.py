@@ -26,6 +26,8 @@ MAX_THREADS = 1024
 _STACK_BYTES = 4 << 20
 _OPAQUE_WORDS = 16
 """Room for any platform's mutex, condition variable or thread attributes."""
+_AFFINITY_WORDS = 16
+"""Linux's `cpu_set_t`."""
 
 # Waiting passes through three stages: spinning, yielding the core, and sleeping.
 _SPINS_PER_CLOCK_READ = 32
@@ -54,7 +56,9 @@ class _Mailbox(IntEnum):
     SHARE = 5
     STATUS = 6
     ASLEEP = 7
-    MUTEX = 16
+    THREAD = 8
+    AFFINITY = 16
+    MUTEX = AFFINITY + _AFFINITY_WORDS
     CONDITION = MUTEX + _OPAQUE_WORDS
     SIZE = CONDITION + _OPAQUE_WORDS
 
@@ -111,9 +115,8 @@ def _emit_run_parts(
     b.fence("seq_cst")
     with b.loop(1, shares) as loop:
         mailbox = _mailbox(b, pool, loop.index)
-        with b.when(_holds(b, mailbox, _Mailbox.ASLEEP, 1), likely=False), _locked(b, mailbox):
-            _store(b, mailbox, _Mailbox.ASLEEP, 0)
-            b.call_named("pthread_cond_signal", I32, [b.address(mailbox, _Mailbox.CONDITION, I64)])
+        with b.when(_holds(b, mailbox, _Mailbox.ASLEEP, 1), likely=False):
+            _wake(b, mailbox)
 
     status = _run_share(b, kernel, slots, parts, 0, shares)
     with b.loop(1, shares) as loop:
@@ -130,14 +133,14 @@ def _emit_run_parts(
 
 
 def _start_workers(b: Builder, pool: Value, count: Value) -> None:
-    """Grows the pool to `count` workers, or as near as the system allows."""
-    attributes, thread = b.scratch(I64, _OPAQUE_WORDS), b.scratch(I64)
+    """Grows the pool to `count` workers, or as near as the system allows. They start asleep."""
+    attributes = b.scratch(I64, _OPAQUE_WORDS)
     with b.loop(b.read(pool, _Pool.WORKERS, I64), count):
         share = b.add(b.read(pool, _Pool.WORKERS, I64), 1)
         mailbox = _mailbox(b, pool, share)
         for field, value in {
             _Mailbox.STATE: _IDLE,
-            _Mailbox.ASLEEP: 0,
+            _Mailbox.ASLEEP: 1,
             _Mailbox.SHARE: share,
         }.items():
             b.write(mailbox, field, I64, value)
@@ -145,14 +148,16 @@ def _start_workers(b: Builder, pool: Value, count: Value) -> None:
             b.call_named(f"pthread_{name}_init", I32, [b.address(mailbox, field, I64), PTR(None)])
         b.call_named("pthread_attr_init", I32, [attributes])
         b.call_named("pthread_attr_setstacksize", I32, [attributes, _STACK_BYTES])
-        worker = b.function_pointer("worker")
+        thread, worker = b.address(mailbox, _Mailbox.THREAD, I64), b.function_pointer("worker")
         error = b.call_named("pthread_create", I32, [thread, attributes, worker, mailbox])
         b.call_named("pthread_attr_destroy", I32, [attributes])
         with b.when(b.compare("==", error, 0)):
+            _affinity(b, "get", mailbox, b.address(mailbox, _Mailbox.AFFINITY, I64))
             b.write(pool, _Pool.WORKERS, I64, share)
 
 
 def _emit_worker(b: Builder, mailbox: Value) -> None:
+    _await_waking(b, mailbox)
     with b.repeat():
         with _waiting_for(b, mailbox, _POSTED, _WORKER_SLEEPS_AFTER_NS) as stop_waiting:
             _sleep(b, mailbox)
@@ -163,16 +168,48 @@ def _emit_worker(b: Builder, mailbox: Value) -> None:
 
 
 def _sleep(b: Builder, mailbox: Value) -> None:
-    with _locked(b, mailbox) as mutex:
+    with _locked(b, mailbox):
         _store(b, mailbox, _Mailbox.ASLEEP, 1)
         b.fence("seq_cst")
         with b.when(_holds(b, mailbox, _Mailbox.STATE, _POSTED)):
             _store(b, mailbox, _Mailbox.ASLEEP, 0)
-        with b.repeat() as awake:
-            with b.when(_holds(b, mailbox, _Mailbox.ASLEEP, 0)):
-                b.branch(awake)
-            condition = b.address(mailbox, _Mailbox.CONDITION, I64)
-            b.call_named("pthread_cond_wait", I32, [condition, mutex])
+        _affinity(b, "get", mailbox, b.address(mailbox, _Mailbox.AFFINITY, I64))
+    _await_waking(b, mailbox)
+
+
+def _await_waking(b: Builder, mailbox: Value) -> None:
+    with _locked(b, mailbox) as mutex, b.repeat() as awake:
+        with b.when(_holds(b, mailbox, _Mailbox.ASLEEP, 0)):
+            b.branch(awake)
+        condition = b.address(mailbox, _Mailbox.CONDITION, I64)
+        b.call_named("pthread_cond_wait", I32, [condition, mutex])
+    _affinity(b, "set", mailbox, b.address(mailbox, _Mailbox.AFFINITY, I64))
+
+
+def _wake(b: Builder, mailbox: Value) -> None:
+    with _locked(b, mailbox), b.when(_holds(b, mailbox, _Mailbox.ASLEEP, 1)):
+        if _is_linux(b):
+            # In a virtual machine, Linux tends to queue a woken thread behind its waker for
+            # milliseconds. So the worker is barred from this core until it runs.
+            allowed, core = b.scratch(I64, _AFFINITY_WORDS), b.call_named("sched_getcpu", I32, [])
+            b.write(allowed, 0, I64, b.read(mailbox, _Mailbox.AFFINITY, I64, _AFFINITY_WORDS))
+            core = b.urem(b.zext(core, I64), 64 * _AFFINITY_WORDS)
+            word, bit = b.udiv(core, 64), b.shl(1, b.urem(core, 64))
+            b.write(allowed, word, I64, b.and_(b.read(allowed, word, I64), b.not_(bit)))
+            _affinity(b, "set", mailbox, allowed)
+        _store(b, mailbox, _Mailbox.ASLEEP, 0)
+        b.call_named("pthread_cond_signal", I32, [b.address(mailbox, _Mailbox.CONDITION, I64)])
+
+
+def _affinity(b: Builder, verb: str, mailbox: Value, cores: Value) -> None:
+    """Gets or sets where a worker may run. Setting no cores fails, and changes nothing."""
+    if _is_linux(b):
+        thread = b.read(mailbox, _Mailbox.THREAD, I64)
+        b.call_named(f"pthread_{verb}affinity_np", I32, [thread, 8 * _AFFINITY_WORDS, cores])
+
+
+def _is_linux(b: Builder) -> bool:
+    return "linux" in b.machine.triple
 
 
 def _serve(b: Builder, mailbox: Value) -> None:
