@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import difflib
 import os
 import re
 import sys
@@ -14,7 +15,7 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, PassPipeline
-from xdsl.utils.arg_spec import parse_spec
+from xdsl.utils.arg_spec import ArgSpec, parse_pipeline, parse_spec
 from xdsl.utils.exceptions import (
     ArgSpecParseError,
     DiagnosticException,
@@ -105,11 +106,18 @@ class OptMain(xDSLOptMain):
             help="leave out the data of constants with more than N elements",
         )
 
-    def setup_pipeline(self) -> None:
+    def make_pass(self, spec: ArgSpec) -> ModulePass:
+        if spec.name not in self.available_passes:
+            close = difflib.get_close_matches(spec.name, self.available_passes, 1)
+            hint = f"did you mean {close[0]}?" if close else "see --list-passes"
+            raise LaylineError(f"there is no pass '{spec.name}'; {hint}")
         try:
-            self.pipeline = PassPipeline.parse_spec(self.available_passes, self.args.passes)
+            return self.available_passes[spec.name]().from_pass_spec(spec)
         except (ValueError, TypeError) as error:
-            raise LaylineError(f"in --passes: {error} (see --list-passes)") from None
+            raise LaylineError(f"in the options of {spec.name}: {error}") from None
+
+    def setup_pipeline(self) -> None:
+        self.pipeline = PassPipeline(tuple(map(self.make_pass, parse_pipeline(self.args.passes))))
         self.pipelines = [(each, list(_stages(each))) for each in self.pipeline.passes]
         running = {part.name for each, parts in self.pipelines for part in (each, *parts)}
         for name in self.args.print_after:

@@ -159,8 +159,25 @@ _CASTS: dict[str, _Rule] = {
 }
 
 
+class _ConvertingOp(_FlaggedOp):
+    """Its types are written `operand, operand to result`."""
+
+    @classmethod
+    def parse_types(
+        cls, parser: Parser, operand_count: int
+    ) -> tuple[Sequence[Attribute], Sequence[Attribute]]:
+        sources = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
+        parser.parse_keyword("to")
+        return sources, [parser.parse_type()]
+
+    def print_types(self, printer: Printer) -> None:
+        printer.print_list(self.operand_types, printer.print_attribute)
+        printer.print_string(" to ")
+        printer.print_attribute(self.results[0].type)
+
+
 @irdl_op_definition
-class CastOp(_FlaggedOp):
+class CastOp(_ConvertingOp):
     name = "arith.cast"
     input = operand_def()
     result = result_def()
@@ -170,17 +187,6 @@ class CastOp(_FlaggedOp):
     is_exact = opt_prop_def(UnitAttr, prop_name="isExact")
     non_negative = opt_prop_def(UnitAttr, prop_name="nonNeg")
     traits = traits_def(Pure())
-
-    @classmethod
-    def parse_types(
-        cls, parser: Parser, operand_count: int
-    ) -> tuple[Sequence[Attribute], Sequence[Attribute]]:
-        source = parser.parse_type()
-        parser.parse_keyword("to")
-        return [source], [parser.parse_type()]
-
-    def print_types(self, printer: Printer) -> None:
-        printer.print_list([self.input.type, self.result.type], printer.print_attribute, " to ")
 
     def verify_(self) -> None:
         source, target = self.input.type, self.result.type
@@ -193,6 +199,19 @@ class CastOp(_FlaggedOp):
         if self.roundingmode:
             known = 0 <= self.roundingmode.value.data < len(ROUNDING_MODES)
             require(known and self.name == "arith.truncf", "cannot round in this mode")
+
+
+@irdl_op_definition
+class ScalingCastOp(_ConvertingOp):
+    """A cast to or from a microscaling format. It is read and printed, but nothing runs it."""
+
+    name = "arith.scaling_cast"
+    input = operand_def(arith.floatingPointLike)
+    scale = operand_def(arith.floatingPointLike)
+    result = result_def(arith.floatingPointLike)
+    fastmath = opt_prop_def(arith.FastMathFlagsAttr)
+    roundingmode = opt_prop_def(IntegerAttr)
+    traits = traits_def(Pure())
 
 
 class _TestOp(_FlaggedOp):
@@ -358,6 +377,7 @@ def _correct(name: str, family: type[IRDLOperation]) -> type[IRDLOperation]:
 ARITH_OPS = [
     *(_correct(name, CastOp) for name in _CASTS),
     *(_correct(name, _ExactOp) for name in ("divsi", "divui", "shrsi", "shrui")),
+    *(_correct(name, ScalingCastOp) for name in ("scaling_extf", "scaling_truncf")),
     _correct("cmpi", _IntegerComparisonOp),
     _correct("cmpf", _FloatComparisonOp),
     _correct("select", _SelectOp),

@@ -60,18 +60,8 @@ def _indexed_body(block: Block, result: SSAValue) -> None:
     require(yields, f"body must end with a tensor.yield of one {element}")
 
 
-def check_encodings(op: Operation) -> None:
-    """A view cannot put a layout on a tensor or take it off."""
-    source, result = op.operands[0].type, op.results[0].type if op.results else None
-    if isinstance(source, TensorType) and isinstance(result, TensorType):
-        kept = type(source.encoding) is type(result.encoding)
-        if not kept or (op.name == "tensor.cast" and source.encoding != result.encoding):
-            require(False, f"cannot change the encoding from {source} to {result}")
-
-
 def _check_groups(op: Any, collapsed: SSAValue, expanded: SSAValue) -> None:
     _same_elements(op.operands[0], op.result)
-    check_encodings(op)
     groups = [[index.value.data for index in group] for group in op.reassociation]
     few, many = shape_of(collapsed), shape_of(expanded)
     require(len(groups) == len(few), f"needs {len(few)} groups of dimensions, not {len(groups)}")
@@ -118,8 +108,11 @@ def _check_indices(tensor: SSAValue, indices: Sequence[SSAValue]) -> None:
 
 
 def _check_cast(op: stock.CastOp) -> None:
+    """Ops that move elements may give their result any layout, but a cast moves none."""
     _same_elements(op.source, op.dest)
-    check_encodings(op)
+    source, dest = op.source.type, op.dest.type
+    if isinstance(source, TensorType) and isinstance(dest, TensorType):
+        require(source.encoding == dest.encoding, "cannot change the encoding")
 
 
 def _check_from_elements(op: stock.FromElementsOp) -> None:
@@ -130,7 +123,6 @@ def _check_from_elements(op: stock.FromElementsOp) -> None:
 
 
 CHECKS: dict[str, Callable[[Any], None]] = {
-    "linalg.transpose": check_encodings,
     "tensor.cast": _check_cast,
     "tensor.collapse_shape": lambda op: _check_groups(op, op.result, op.src),
     "tensor.concat": lambda op: require(op.dim.value.data >= 0, "needs a dim that is not negative"),
