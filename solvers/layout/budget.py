@@ -1,9 +1,11 @@
-"""When to stop: the user's time limit, or Ctrl-C."""
+"""When to stop: after a count of steps, at the user's time limit, or on Ctrl-C."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import inf
 from time import perf_counter
 
 
@@ -11,34 +13,29 @@ class Expired(Exception):
     """Unwinds a solver to where the best answer so far is kept."""
 
 
-class Budget:
-    def __init__(self, time_limit: float | None = None) -> None:
-        self.time_limit = time_limit
-        self.interrupted = False
-        self._start = perf_counter()
+@dataclass
+class Clock:
+    """Shared by a budget and all its parts."""
+
+    start: float = field(default_factory=perf_counter)
+    steps: float = 0
+    """Work so far. One step stands for about a nanosecond."""
+    interrupted: bool = False
 
     @property
     def seconds(self) -> float:
-        return perf_counter() - self._start
-
-    @property
-    def expired(self) -> bool:
-        return self.interrupted or (self.time_limit is not None and self.seconds >= self.time_limit)
-
-    def check(self) -> None:
-        if self.expired:
-            raise Expired
+        return perf_counter() - self.start
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Stops the clock, for loading code."""
+        """For loading code."""
         before = perf_counter()
         yield
-        self._start += perf_counter() - before
+        self.start += perf_counter() - before
 
     @contextmanager
     def catching_interrupt(self) -> Iterator[None]:
-        """The first Ctrl-C expires the budget; a second one raises as usual.
+        """The first Ctrl-C expires every budget; a second one raises as usual.
 
         A program that has its own handler keeps it.
         """
@@ -57,3 +54,30 @@ class Budget:
             yield
         finally:
             signal.signal(signal.SIGINT, usual)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Expires when the clock reaches `seconds` or `steps`."""
+
+    seconds: float = inf
+    steps: float = inf
+    clock: Clock = field(default_factory=Clock)
+
+    @property
+    def expired(self) -> bool:
+        clock = self.clock
+        return clock.interrupted or clock.steps >= self.steps or clock.seconds >= self.seconds
+
+    def spend(self, steps: float) -> None:
+        self.clock.steps += steps
+
+    def check(self) -> None:
+        if self.expired:
+            raise Expired
+
+    def part(self, share: float, steps: float = inf) -> "Budget":
+        """A share of what is left, and no more than `steps`."""
+        clock = self.clock
+        seconds = clock.seconds + share * (self.seconds - clock.seconds)
+        return Budget(seconds, clock.steps + min(steps, share * (self.steps - clock.steps)), clock)

@@ -1,12 +1,11 @@
 """Dynamic programming over a tree decomposition, also known as bucket elimination."""
 
 from math import prod
-from typing import NamedTuple
 
 import numpy as np
 
-from layline.solvers.layout.budget import Budget
-from layline.solvers.layout.network import Network
+from layline.solvers.layout.budget import Budget, Expired
+from layline.solvers.layout.network import Network, Outcome
 from layline.solvers.layout.ordering import eliminate
 from layline.solvers.layout.ragged import Array
 
@@ -16,35 +15,38 @@ MAX_TABLE = 1 << 25
 MAX_KEPT = 1 << 26
 """Cells in all the tables that are kept for the backward pass: 512 MiB."""
 
+MAX_WORK = 1 << 31
+"""Cells in all tables, a few seconds' worth, above which `optimal` turns to other methods."""
+
 _MAX_AXES = 60
 
+_STEPS_PER_VARIABLE = 20_000
 
-class Plan(NamedTuple):
-    bags: list[tuple[int, set[int]]]
-    work: int
-    """Cells in all tables."""
+_Bags = list[tuple[int, set[int]]]
 
 
-def plan(network: Network, max_work: float, by_fill: bool = True) -> Plan | None:
+def _plan(network: Network, max_work: float, budget: Budget) -> _Bags | None:
     """An elimination order within `max_work` and the memory guard, if one is found."""
     sizes = network.sizes.tolist()
     edges = zip(network.heads.tolist(), network.tails.tolist(), strict=True)
     weight = 1 if network.unary.dtype == float else 8  # A Python integer is larger and slower.
     bags, work, kept = [], 0, 0
-    for variable, around in eliminate(sizes, edges, by_fill):
+    for variable, around in eliminate(sizes, edges):
         cells = prod([sizes[v] for v in around], start=weight)
         kept += cells
         cells *= sizes[variable]
         work += cells
         if work > max_work or cells > MAX_TABLE or kept > MAX_KEPT or len(around) > _MAX_AXES:
             return None
+        budget.spend(_STEPS_PER_VARIABLE)
+        budget.check()
         bags.append((variable, around))
-    return Plan(bags, work)
+    return bags
 
 
-def run(network: Network, plan: Plan, budget: Budget) -> Array:
+def _run(network: Network, bags: _Bags, budget: Budget) -> Array:
     """The best value of every variable."""
-    order = [variable for variable, _ in plan.bags]
+    order = [variable for variable, _ in bags]
     turns = np.empty(len(order), np.int64)
     turns[order] = np.arange(len(order))
     sizes = network.sizes[order].tolist()
@@ -63,7 +65,7 @@ def run(network: Network, plan: Plan, budget: Budget) -> Array:
             buckets[b].append(([a], table.T))
 
     unaries = [network.unary[end - size : end] for end, size in zip(ends, sizes, strict=True)]
-    for turn, (_, around) in enumerate(plan.bags):
+    for turn, (_, around) in enumerate(bags):
         if not around:
             continue
         budget.check()
@@ -76,6 +78,7 @@ def run(network: Network, plan: Plan, budget: Budget) -> Array:
             if len(axes) < len(scope):
                 table = table.reshape(size, *[sizes[v] if v in axes else 1 for v in scope])
             total = total + table
+        budget.spend(2 * total.size + _STEPS_PER_VARIABLE)
         message = np.minimum.reduce(total)
         if len(scope) == 1:
             unaries[scope[0]] = unaries[scope[0]] + message
@@ -90,3 +93,15 @@ def run(network: Network, plan: Plan, budget: Budget) -> Array:
             total = total + table[everything, *[values[v] for v in axes]]
         values[turn] = int(total.argmin())
     return np.array(values, np.int64)[turns]
+
+
+def minimize(network: Network, max_work: float, budget: Budget) -> Outcome | None:
+    """None if the network is too wide, or if the budget expires."""
+    try:
+        bags = _plan(network, max_work, budget)
+        if bags is None:
+            return None
+        values = _run(network, bags, budget)
+    except Expired:
+        return None
+    return Outcome(values, network.cost_of(values), True)

@@ -9,9 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layline.solvers.layout.ragged import Array, enumerated, ranges, starts_of
+from layline.solvers.layout.ragged import Array, enumerated, matrix_cells, ranges, starts_of
 
 INF = float("inf")
+
+
+class Outcome(NamedTuple):
+    values: Array
+    """The best found, which may be infeasible."""
+    bound: float
+    """No values cost less."""
+    proved: bool
+    """Whether no values are better than these."""
 
 
 class Network(NamedTuple):
@@ -46,18 +55,6 @@ class Network(NamedTuple):
         heads, tails = numbers[self.heads[edges]], numbers[self.tails[edges]]
         return Network(sizes, unary, heads, tails, self.offsets[edges], self.pool)
 
-    def cells(self, edges: Array, flipped: Array) -> Array:
-        """Where the matrices of `edges` lie in the pool, row by row; transposed if `flipped`."""
-        heights, widths = self.sizes[self.heads[edges]], self.sizes[self.tails[edges]]
-        owner, row = enumerated(np.where(flipped, widths, heights))
-        row_starts = self.offsets[edges][owner] + row * np.where(flipped, 1, widths)[owner]
-        lengths = np.where(flipped, heights, widths)[owner]
-        steps = np.where(flipped, widths, 1)[owner]
-        cells = np.arange(lengths.sum())
-        cells *= steps.repeat(lengths)
-        cells += (row_starts - starts_of(lengths) * steps).repeat(lengths)
-        return cells
-
     def merge_parallel(self) -> "Network":
         """Sums edges that join the same two variables. Writes to the pool."""
         heads, tails = self.heads, self.tails
@@ -68,8 +65,9 @@ class Network(NamedTuple):
         if not len(repeats):
             return self
         extra, first = order[repeats], order[keys.searchsorted(keys[repeats])]
-        target = ranges(self.offsets[first], self.sizes[heads[first]] * self.sizes[tails[first]])
-        np.add.at(self.pool, target, self.pool[self.cells(extra, heads[extra] != heads[first])])
+        heights, widths = self.sizes[heads[first]], self.sizes[tails[first]]
+        cells = matrix_cells(self.offsets[extra], heights, widths, heads[extra] != heads[first])
+        np.add.at(self.pool, ranges(self.offsets[first], heights * widths), self.pool[cells])
         keep = np.ones(len(heads), bool)
         keep[extra] = False
         return self._replace(heads=heads[keep], tails=tails[keep], offsets=self.offsets[keep])
@@ -84,3 +82,41 @@ class Network(NamedTuple):
         diagonal = self.offsets[loops][loop] + value * (self.sizes[variables][loop] + 1)
         np.add.at(self.unary, starts_of(self.sizes)[variables][loop] + value, self.pool[diagonal])
         return self.part(np.arange(len(self.sizes)), ~loops).merge_parallel()
+
+    def compacted(self) -> "Network":
+        """A copy whose pool holds its own edges, in order, and nothing else."""
+        areas = self.areas()
+        pool = self.pool[ranges(self.offsets, areas)]
+        return self._replace(unary=self.unary.copy(), offsets=starts_of(areas), pool=pool)
+
+    def areas(self) -> Array:
+        return self.sizes[self.heads] * self.sizes[self.tails]
+
+    def relabelled(self, sizes: Array, originals: Array) -> "Network":
+        """Gives each variable `sizes` values, which stand for the old ones in `originals`."""
+        starts, heights, widths = starts_of(sizes), sizes[self.heads], sizes[self.tails]
+        edge = np.arange(len(heights)).repeat(heights)
+        rows = originals[ranges(starts[self.heads], heights)] * self.sizes[self.tails][edge]
+        cells = (self.offsets[edge] + rows).repeat(widths[edge])
+        cells += originals[ranges(starts[self.tails][edge], widths[edge])]
+        unary = self.unary[starts_of(self.sizes).repeat(sizes) + originals]
+        offsets = starts_of(heights * widths)
+        return Network(sizes, unary, self.heads, self.tails, offsets, self.pool[cells])
+
+    def restricted(self, keep: Array) -> tuple["Network", Array]:
+        """Only the values flagged in `keep`, at least one a variable; and what each one was."""
+        owners, originals = enumerated(self.sizes)
+        sizes = np.bincount(owners[keep], minlength=len(self.sizes))
+        return self.relabelled(sizes, originals[keep]), originals[keep]
+
+    def components(self) -> Array:
+        """For each variable, the first variable of its connected component."""
+        labels = np.arange(len(self.sizes))
+        a, b = self.heads, self.tails
+        while len(a):
+            np.minimum.at(labels, np.maximum(a, b), np.minimum(a, b))
+            while ((parents := labels[labels]) != labels).any():
+                labels = parents
+            a, b = labels[a], labels[b]
+            a, b = a[a != b], b[a != b]
+        return labels

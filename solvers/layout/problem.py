@@ -6,6 +6,7 @@ variables that use it, and pays one conversion for each distinct layout among th
 """
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
@@ -103,6 +104,14 @@ class Problem:
             for row in matrix
         )
 
+    def with_operators(self, operators: Sequence[Operator]) -> "Problem":
+        return Problem(self.domains, operators, self.tensors, self.matrices, self.usage_limit)
+
+    def with_limit(self, usage_limit: int | None) -> "Problem":
+        other = copy(self)
+        other.usage_limit = usage_limit
+        return other
+
     def layouts_of(self, rows: Sequence[int] | Array) -> Array:
         """The layout of every variable, given the row of every operator."""
         return self.columns[self.column_starts + np.asarray(rows, np.int64)[self.owners]]
@@ -161,4 +170,4 @@ class InfeasibleError(LaylineError):
     def among(cls, problem: Problem, operators: Sequence[int], cause: str) -> "InfeasibleError":
         names = ", ".join(problem.operators[index].name for index in operators[:12])
         more = f" and {len(operators) - 12} more" if len(operators) > 12 else ""
-        return cls(f"infeasible: {cause}: {names}{more}", operators)
+        return cls(f"infeasible: {cause} {names}{more}", operators)

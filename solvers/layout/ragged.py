@@ -35,3 +35,14 @@ def argminima(values: Array, lengths: Array) -> Array:
     starts = starts_of(lengths)
     least = (values == minima(values, starts).repeat(lengths)).nonzero()[0]
     return least[least.searchsorted(starts)] - starts
+
+
+def matrix_cells(offsets: Array, heights: Array, widths: Array, transposed: Array) -> Array:
+    """Where the cells of some matrices lie, row by row. Those `transposed` are stored by column."""
+    owner, row = enumerated(heights)
+    row_starts = offsets[owner] + row * np.where(transposed, 1, widths)[owner]
+    lengths, steps = widths[owner], np.where(transposed, heights, 1)[owner]
+    cells = steps.repeat(lengths)
+    cells *= np.arange(len(cells))
+    cells += (row_starts - starts_of(lengths) * steps).repeat(lengths)
+    return cells

@@ -1,0 +1,110 @@
+"""Minimises a network: reductions and bounds first, then exact search where they leave doubt.
+
+After contraction and dual ascent, most variables have a best value that their edges agree with.
+Only the regions around the edges that disagree are solved exactly. Leaving the other edges out
+gives a lower bound, since no cost is negative; if they all cost nothing in the answer, it is
+optimal. Otherwise the regions grow.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from layline.solvers.layout import dp
+from layline.solvers.layout.ascent import Ascent
+from layline.solvers.layout.budget import Budget
+from layline.solvers.layout.contraction import Contraction
+from layline.solvers.layout.network import INF, Network, Outcome
+from layline.solvers.layout.ragged import argminima
+
+SWEEPS = (8, 24, 100, 400)
+"""Sweeps of dual ascent before each attempt at a proof."""
+
+_MAX_ASCENT = 2e8
+"""An attempt whose sweeps visit more costs than this is the last."""
+
+_FEW_VARIABLES = 60
+"""Up to here, DP is tried before any bound."""
+
+_HUB_DEGREE = 8
+"""A region does not spread through a variable with more edges: it would swallow the graph."""
+
+HALO = 1
+
+
+class Minimizer(NamedTuple):
+    budget: Budget
+    tries_wide: bool = True
+    """Whether parts that resist DP go on to search and MaxSAT, or are left unproved."""
+
+    def minimize(self, network: Network, step: int = 1) -> Outcome:
+        """`step` is the least difference between the totals of two selections."""
+        contraction = Contraction(network, self.budget)
+        core = contraction.core
+        if len(core.sizes) and contraction.constant != INF:
+            return contraction.expand(self._minimize_core(core, step))
+        return contraction.expand(Outcome(np.zeros_like(core.sizes), 0, True))
+
+    def _minimize_core(self, core: Network, step: int) -> Outcome:
+        few = len(core.sizes) <= _FEW_VARIABLES
+        if few and (outcome := dp.minimize(core, 10 * core.areas().sum() + 200_000, self.budget)):
+            return outcome
+        ascent = Ascent(core)
+        outcome = Outcome(np.zeros_like(core.sizes), INF, True)
+        for sweeps in SWEEPS:
+            ascent.sweep(sweeps, self.budget)
+            shifted, constant = ascent.shifted()
+            if constant == INF:
+                return Outcome(outcome.values, INF, True)
+            outcome, final = self._mend(shifted, step)
+            last = sweeps == SWEEPS[-1] or sweeps * ascent.work > _MAX_ASCENT
+            if not final:
+                # DP may take about as long as the next round of sweeps would.
+                limit = dp.MAX_WORK if last else 16 * sweeps * ascent.work
+                rest = dp.minimize(shifted, limit, self.budget)
+                if rest is None and last and self.tries_wide and not self.budget.expired:
+                    with self.budget.clock.paused():
+                        from layline.solvers.layout import wide
+                    rest = wide.minimize(shifted, self.budget, step)
+                if rest:
+                    outcome, final = rest._replace(bound=max(rest.bound, outcome.bound)), True
+            outcome = outcome._replace(bound=outcome.bound + constant)
+            if final or last or self.budget.expired:
+                break
+        return outcome
+
+    def _mend(self, network: Network, step: int) -> tuple[Outcome, bool]:
+        """Solves growing regions. The flag is false if they outgrew half of the network."""
+        heads, tails, count = network.heads, network.tails, len(network.sizes)
+        values, bound = argminima(network.unary, network.sizes), 0
+        active = np.zeros(len(heads), bool)
+        spreads = network.degrees() <= _HUB_DEGREE
+        for attempt in range(len(heads) + 1):
+            costs = np.where(active, 0, network.edge_costs(values))
+            if costs.sum() < step:
+                return Outcome(values, bound, True), True
+            if self.budget.expired:
+                break
+            fresh = costs > 0
+            for _ in range(HALO + attempt * attempt // 4):
+                reached = np.zeros(count, bool)
+                reached[heads[fresh]] = reached[tails[fresh]] = True
+                reached &= spreads
+                fresh |= reached[heads] | reached[tails]
+            active |= fresh
+            if 2 * active.sum() > len(active):
+                break
+
+            regions = network._replace(heads=heads[active], tails=tails[active]).components()
+            changed = np.zeros(count, bool)
+            changed[regions[heads[fresh]]] = True
+            changed = changed[regions]
+            variables, edges = changed.nonzero()[0], (active & changed[heads]).nonzero()[0]
+            part = network.part(variables, edges)
+            outcome = self.minimize(part)
+            values[variables] = outcome.values
+            settled = network.part((~changed).nonzero()[0], active & ~changed[heads])
+            bound = max(bound, outcome.bound + settled.cost_of(values[~changed]))
+            if bound == INF or not outcome.proved:
+                return Outcome(values, bound, outcome.proved), True
+        return Outcome(values, bound, False), False
