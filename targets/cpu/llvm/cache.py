@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-import tempfile
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -48,11 +48,13 @@ def cached(key: str, build: Callable[[], Entry]) -> Entry:
     with suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _trim_once(folder)
-        # The name is unique among threads as well as processes.
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            written = Path(scratch, path.name)
-            written.write_bytes(_digest(key, payload) + payload)
-            written.replace(path)
+        # Unlike `files.replacing`, this name is unique among threads as well as processes.
+        scratch = folder / f"{uuid.uuid4().hex}{_SUFFIX}"
+        try:
+            scratch.write_bytes(_digest(key, payload) + payload)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
     return entry
 
 
