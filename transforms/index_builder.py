@@ -7,6 +7,7 @@ from functools import reduce
 from xdsl.dialects import arith, cf
 from xdsl.dialects.builtin import IndexType, IntegerAttr
 from xdsl.ir import Operation, OpResult, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 Size = int | SSAValue
 
@@ -39,6 +40,14 @@ class IndexBuilder:
         self._emit = emit
         self._known: dict[object, SSAValue] = {}
         self._checked: set[tuple[str, Size, Size]] = set()
+
+    @staticmethod
+    def before(anchor: Operation) -> "IndexBuilder":
+        def emit(op: Operation) -> None:
+            op.location = anchor.location
+            Rewriter.insert_op(op, InsertPoint.before(anchor))
+
+        return IndexBuilder(emit)
 
     def _result(self, key: object, build: Callable[[], Operation]) -> SSAValue:
         if key not in self._known:

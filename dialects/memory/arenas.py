@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
@@ -33,6 +34,7 @@ from xdsl.utils.exceptions import VerifyException
 
 from layline.dialects.memory.buffers import (
     Size,
+    apart_tags,
     describe,
     element_bytes,
     requests_of,
@@ -49,6 +51,9 @@ from layline.dialects.memory.spaces import (
     space_name,
     verify_alignment,
 )
+
+_verified_spaces: WeakKeyDictionary[Operation, Space] = WeakKeyDictionary()
+"""An arena is verified before its buffers, and saves each of them a search for its space."""
 
 
 class _AllocatesResult(MemoryEffect):
@@ -98,17 +103,23 @@ class ArenaOp(IRDLOperation):
         verify_contiguous(self.arena.type, self.operands)
         verify_alignment(self.alignment.value.data)
         size, space = static_bytes(self.arena.type), self.space
+        _verified_spaces[self] = space
         if size is not None and space.capacity is not None and size > space.capacity:
             raise VerifyException(
                 f"an arena of {size} bytes exceeds the capacity of @{space.name}, {space.capacity}"
             )
-        placed = self.placed()
-        _verify_apart(placed)
-        if _first_overlap(placed) and (owner := self.parent_op()):
-            _verify_lifetimes(placed, Liveness(owner))
+        if (owner := self.parent_op()) is None:
+            return
+        # Arenas that start at the same address are checked together, by the first of them.
+        arenas = arenas_of(owner.walk(), space) if space.has_addresses else [self]
+        if arenas[0] is self:
+            placed = sorted((b for arena in arenas for b in arena.placed()), key=lambda b: b[:2])
+            _verify_apart(placed)
+            if _first_overlap(placed):
+                _verify_lifetimes(placed, Liveness(owner))
 
     def placed(self) -> list[Placed]:
-        """The buffers whose bytes are known before the program runs, in order of address."""
+        """The buffers whose bytes are known before the program runs."""
         found: list[Placed] = []
         for use in self.arena.uses:
             op = use.operation
@@ -116,7 +127,7 @@ class ArenaOp(IRDLOperation):
                 buffer = op.result.type
                 if isinstance(buffer, MemRefType) and (size := static_bytes(buffer)):
                     found.append(Placed(op.offset, op.offset + size, op))
-        return sorted(found, key=lambda buffer: buffer[:2])
+        return found
 
 
 @irdl_op_definition
@@ -170,7 +181,7 @@ class BufferOp(IRDLOperation):
         verify_contiguous(buffer, self.sizes)
         if element_bytes(buffer.element_type) is None:
             raise VerifyException(f"the size of {buffer.element_type} is not known")
-        space, requests = arena.space, requests_of(self)
+        space, requests = _verified_spaces.get(arena) or arena.space, requests_of(self)
         if space_name(buffer.memory_space) != space.name:
             raise VerifyException(f"{buffer} is not in its arena's space, @{space.name}")
         alignment = required_alignment(self, space)
@@ -184,6 +195,11 @@ class BufferOp(IRDLOperation):
             end = start + (static_bytes(buffer) or 0)
             _verify_range(start, end, static_bytes(arena.arena.type), space)
             _verify_bank(start, end, requests.bank, space)
+
+
+def arenas_of(ops: Iterable[Operation], space: Space) -> list[ArenaOp]:
+    arenas = (op for op in ops if isinstance(op, ArenaOp))
+    return [op for op in arenas if space_name(op.arena.type.memory_space) == space.name]
 
 
 def required_alignment(op: Operation, space: Space) -> int:
@@ -236,7 +252,7 @@ def _first_overlap(by_address: Iterable[Placed]) -> tuple[Placed, Placed] | None
 def _verify_apart(placed: Sequence[Placed]) -> None:
     groups: dict[str, list[Placed]] = {}
     for buffer in placed:
-        for tag in requests_of(buffer.op).apart:
+        for tag in apart_tags(buffer.op):
             groups.setdefault(tag, []).append(buffer)
     for tag, group in groups.items():
         if pair := _first_overlap(group):

@@ -89,14 +89,20 @@ def requests_of(op: Operation) -> Requests:
             raise VerifyException(f"'{name}' must be an integer that is not negative")
         return value.value.data
 
-    apart = op.attributes.get(APART, ArrayAttr(()))
-    given = apart.data if isinstance(apart, ArrayAttr) else (apart,)
-    tags = [tag.data for tag in given if isinstance(tag, StringAttr)]
-    if len(tags) != len(given):
+    if not all(isinstance(tag, StringAttr) for tag in _listed_apart(op)):
         raise VerifyException(f"'{APART}' must be a string or a list of strings")
     if (alignment := number("alignment") or None) is not None:
         verify_alignment(alignment)
-    return Requests(alignment, number(OFFSET), number(BANK), tuple(dict.fromkeys(tags)))
+    return Requests(alignment, number(OFFSET), number(BANK), apart_tags(op))
+
+
+def apart_tags(op: Operation) -> tuple[str, ...]:
+    return tuple({tag.data: None for tag in _listed_apart(op) if isinstance(tag, StringAttr)})
+
+
+def _listed_apart(op: Operation) -> Sequence[Attribute]:
+    apart = op.attributes.get(APART)
+    return () if apart is None else apart.data if isinstance(apart, ArrayAttr) else (apart,)
 
 
 def describe(buffer: SSAValue) -> str:

@@ -23,7 +23,7 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, SymbolOpInterface
 from xdsl.utils.exceptions import VerifyException
 
-from layline.dialects.memory.symbols import find_symbol
+from layline.dialects.memory.symbols import find_symbol, module_around
 
 DEFAULT_SPACE = "default"
 DEFAULT_ALIGNMENT = 64
@@ -185,5 +185,8 @@ def space_attribute(name: str) -> Attribute:
 
 
 def find_space(user: Operation, name: str) -> Space:
-    declaration = find_symbol(user, name)
-    return declaration.space if isinstance(declaration, SpaceOp) else Space(name)
+    module = module_around(user)
+    for op in module.ops if module else ():
+        if isinstance(op, SpaceOp) and op.sym_name.data == name:
+            return op.space
+    return Space(name)

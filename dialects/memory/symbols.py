@@ -13,12 +13,16 @@ def _name_of(op: Operation) -> str | None:
     return name.data if isinstance(name, StringAttr) else None
 
 
-def find_symbol(user: Operation, name: str) -> Operation | None:
-    """The op called `name` in the module around `user`."""
-    module = user.parent_op()
+def module_around(op: Operation) -> ModuleOp | None:
+    module = op.parent_op()
     while module is not None and not isinstance(module, ModuleOp):
         module = module.parent_op()
-    if module is None:
+    return module
+
+
+def find_symbol(user: Operation, name: str) -> Operation | None:
+    """The op called `name` in the module around `user`."""
+    if (module := module_around(user)) is None:
         return None
     # Rewrites do not tell us what they change, so a remembered answer is checked before use.
     known = _tables[module].get(name) if module in _tables else None

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from xdsl.dialects import func
 from xdsl.ir import Operation
 
-from layline.dialects.memory import ArenaOp, Space
+from layline.dialects.memory import Space
+from layline.dialects.memory.arenas import arenas_of
 from layline.dialects.memory.buffers import static_bytes
 from layline.dialects.memory.symbols import find_symbol
 
@@ -53,11 +54,11 @@ class Footprints:
     @staticmethod
     def of_arenas(ops: Iterable[Operation], space: Space) -> Ranges:
         ranges: Ranges = []
-        for op in ops:
-            if isinstance(op, ArenaOp) and op.space.name == space.name:
-                placed = op.placed()
-                if static_bytes(op.arena.type) is None or len(placed) < op.arena.uses.get_length():
-                    size = static_bytes(op.arena.type) or _UNBOUNDED
-                    ranges += [(a, min(b, size)) for a, b in _everything(space) if a < size]
-                ranges += [buffer[:2] for buffer in placed]
+        for op in arenas_of(ops, space):
+            placed = op.placed()
+            ranges += [buffer[:2] for buffer in placed]
+            if len(placed) < op.arena.uses.get_length():
+                size = static_bytes(op.arena.type)
+                size = _UNBOUNDED if size is None else size
+                ranges += [(a, min(b, size)) for a, b in _everything(space) if a < size]
         return _merged(ranges)

@@ -18,7 +18,7 @@ from layline.transforms.index_builder import IndexBuilder, Size
 from layline.transforms.plan_memory.allocations import Allocation, find_allocations
 from layline.transforms.plan_memory.footprints import Footprints
 from layline.transforms.plan_memory.placement import Placer
-from layline.transforms.plan_memory.sizes import Estimates, Hoisting
+from layline.transforms.plan_memory.sizes import Estimates, Hoisting, forward_sizes
 from layline.transforms.plan_memory.spilling import can_spill, spill
 from layline.transforms.plan_memory.stacking import stack
 
@@ -32,6 +32,7 @@ class Planner:
         strategy: str,
     ) -> None:
         self._scope, self._footprints, self._strategy = scope, footprints, strategy
+        forward_sizes(scope)
         self._liveness = Liveness(scope)
         self._hoisting = Hoisting(self._liveness)
         self._estimates = Estimates(shapes)
@@ -71,7 +72,7 @@ class Planner:
         for anchor, stage in self._stages([*fixed, *stacked]):
             offsets: dict[Allocation, Size] = {each: fixed[each] for each in stage if each in fixed}
             if rest := [each for each in stage if each not in fixed]:
-                build = self._builder_before(anchor)
+                build = IndexBuilder.before(anchor)
                 floor = build.largest([top, placer.floor]) if offsets or space.has_addresses else 0
                 stacked_offsets, top = stack(placer.stacking_order(rest), floor, space, build)
                 offsets |= stacked_offsets
@@ -121,13 +122,6 @@ class Planner:
                 self._hoisting.hoist(allocation.op.dynamic_sizes, anchor)
         return stages
 
-    def _builder_before(self, anchor: Operation) -> IndexBuilder:
-        def emit(op: Operation) -> None:
-            op.location = anchor.location
-            Rewriter.insert_op(op, InsertPoint.before(anchor))
-
-        return IndexBuilder(emit)
-
     def _add_arena(
         self, space: Space, size: Size, offsets: dict[Allocation, Size], anchor: Operation
     ) -> None:
@@ -144,6 +138,6 @@ def _replace(allocation: Allocation, arena: ArenaOp, offset: Size) -> None:
     alloc = allocation.op
     buffer = BufferOp(arena.arena, offset, alloc.dynamic_sizes, allocation.type)
     buffer.attributes, buffer.location = dict(alloc.attributes), alloc.location
-    if (alignment := allocation.requests.alignment or 0) > arena.space.alignment:
+    if alignment := allocation.requests.alignment:
         buffer.attributes["alignment"] = IntegerAttr(alignment, i64)
     Rewriter.replace_op(alloc, buffer)

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from xdsl.dialects import arith, memref
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ShapedType
 from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.rewriter import Rewriter
 from xdsl.traits import is_side_effect_free
 
+from layline.dialects.memory.buffers import mixed_shape
 from layline.dialects.memory.liveness import Liveness
-from layline.transforms.index_builder import FOLDS, Size, folded
+from layline.transforms.index_builder import FOLDS, IndexBuilder, Size, folded
 
 UNKNOWN_EXTENT = 128
 """Stands for a dynamic size about which nothing is known."""
@@ -43,6 +45,18 @@ def _can_run_early(op: Operation) -> bool:
         divisor = folded(op.operands[-1])
         return isinstance(divisor, int) and divisor > 0
     return is_side_effect_free(op)
+
+
+def forward_sizes(scope: Operation) -> None:
+    """Replaces `memref.dim` of an allocation by the size that it was given, known earlier."""
+    for op in list(scope.walk()):
+        if isinstance(op, memref.DimOp) and isinstance(alloc := op.source.owner, memref.AllocOp):
+            shape, axis = (
+                mixed_shape(alloc.memref.type.get_shape(), alloc.dynamic_sizes),
+                folded(op.index),
+            )
+            if isinstance(axis, int) and 0 <= axis < len(shape):
+                Rewriter.replace_op(op, [], [IndexBuilder.before(op).value(shape[axis])])
 
 
 class Hoisting:

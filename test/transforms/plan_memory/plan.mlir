@@ -151,3 +151,68 @@ func.func private @callee(%x: !t) {
   "memref.copy"(%x, %scratch) : (!t, !t) -> ()
   func.return
 }
+
+// -----
+
+// Control may return to ^again, so %a stays alive while %b is.
+// CHECK-LABEL: @blocks
+// CHECK-NEXT:  memory.arena alignment 64 : memref<128xi8>
+!t = memref<16xf32>
+func.func @blocks(%x: !t, %more: i1) {
+  %a = memref.alloc() : !t
+  "memref.copy"(%x, %a) : (!t, !t) -> ()
+  cf.br ^again
+^again:
+  "memref.copy"(%a, %x) : (!t, !t) -> ()
+  %b = memref.alloc() : !t
+  "memref.copy"(%x, %b) : (!t, !t) -> ()
+  cf.cond_br %more, ^again, ^done
+^done:
+  func.return
+}
+
+// -----
+
+// One deallocation may free an argument or %a, and a callee frees %b. Both stay allocations.
+// CHECK-LABEL: @freed_elsewhere
+// CHECK-NOT:   memory.
+!t = memref<16xf32>
+func.func @freed_elsewhere(%x: !t, %flag: i1) {
+  %a = memref.alloc() : !t
+  %either = arith.select %flag, %a, %x : !t
+  memref.dealloc %either : !t
+  %b = memref.alloc() : !t
+  func.call @free(%b) : (!t) -> ()
+  func.return
+}
+func.func private @free(%x: !t) {
+  memref.dealloc %x : !t
+  func.return
+}
+
+// -----
+
+// The size of an allocation is known as early as its operand, so one arena is enough.
+// CHECK-LABEL: @size_of_an_allocation
+// CHECK:       memory.arena
+// CHECK-NOT:   memory.arena
+// CHECK:       %b = memory.buffer %arena[{{.*}}] sizes(%n)
+!t = memref<?xf32>
+func.func @size_of_an_allocation(%n: index) {
+  %c0 = arith.constant 0 : index
+  %a = memref.alloc(%n) : !t
+  %size = "memref.dim"(%a, %c0) : (!t, index) -> index
+  %b = memref.alloc(%size) : !t
+  "memref.copy"(%a, %b) : (!t, !t) -> ()
+  func.return
+}
+
+// -----
+
+// Outside any function, in a space that other pipelines name by a number.
+// CHECK: memory.arena alignment 8 : memref<8xi8, @"1">
+// CHECK: memory.buffer %arena[0] : memref<8xi8, @"1"> to memref<index, 1 : i32>
+memory.space @"1" alignment 8
+%a = memref.alloc() : memref<index, 1 : i32>
+%size = memref.load %a[] : memref<index, 1 : i32>
+memref.store %size, %a[] : memref<index, 1 : i32>
