@@ -24,13 +24,13 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.extents import Extent, empty, extent_of, extents_of
+from layline.transforms.extents import Extent, empty, extent_of, extents_of, groups_of
 from layline.transforms.indexing import Affine, Division, Indices, indices_of, loop_indices
 from layline.transforms.kernels import outside_values
 from layline.transforms.nests import Nest
 from layline.transforms.scalar_regions import Check
 
-_PURE_DIALECTS = ("arith.", "math.", "tensor.", "linalg.", "nn.")
+PURE_DIALECTS = ("arith.", "math.", "tensor.", "linalg.", "nn.")
 FLOAT_CASTS = ("arith.extf", "arith.truncf")
 
 
@@ -38,7 +38,7 @@ def is_pure(op: Operation) -> bool:
     """Whether `op` only computes its results: it asserts nothing, and we know every op in it."""
     return (
         bool(op.results)
-        and all(inner.name.startswith(_PURE_DIALECTS) for inner in op.walk())
+        and all(inner.name.startswith(PURE_DIALECTS) for inner in op.walk())
         and not any(isinstance(operand.type, MemRefType) for operand in op.operands)
     )
 
@@ -112,6 +112,17 @@ def inlined(nest: Nest, indices: Indices) -> tuple[Expr, tuple[Check, ...]]:
     if any(index.loop != loop for loop, index in loops.items()):
         nest = nest.with_roots(reindex(nest.roots, loops))
     return nest.outputs[0].value, nest.checks
+
+
+def without_unit_dimensions(read: Read) -> Read:
+    """The same element before an `expand_shape` that only adds dimensions of size 1."""
+    op, shape = read.tensor.owner, shape_of(read.tensor)
+    if not isinstance(op, tensor.ExpandShapeOp):
+        return read
+    groups = [[axis for axis in group if shape[axis] != 1] for group in groups_of(op)]
+    if any(len(group) > 1 for group in groups):
+        return read
+    return Read(op.src, tuple(read.indices[group[0]] if group else Affine() for group in groups))
 
 
 def substituted(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:

@@ -26,7 +26,8 @@ class FoldConstantsPass(ModulePass):
         for function in open_functions(op):
             graph = Dataflow(function)
             _Sweep(graph).run()
-            merge_scales(graph)
+            while merge_scales(graph):
+                _Sweep(graph).run()
 
 
 class _Sweep:
@@ -48,7 +49,8 @@ class _Sweep:
 
     def share(self, op: Operation) -> None:
         """Reuses an earlier op that computes the same, such as another layer's mask."""
-        if (nest := self.graph.nest(op)) is None:
+        nest = self.graph.nest(op)
+        if nest is None or not nest.covers():  # A partial write is done in place, so has one user.
             return
         key = _meaning(nest)
         earlier = self.seen.get(key)

@@ -14,6 +14,7 @@ from layline.transforms.dataflow import (
     never_empty,
     substituted,
     whole_loops,
+    without_unit_dimensions,
 )
 from layline.transforms.expressions import (
     Apply,
@@ -27,7 +28,7 @@ from layline.transforms.expressions import (
     walk,
 )
 from layline.transforms.extents import extent_of
-from layline.transforms.fold_constants.identities import simplify
+from layline.transforms.fold_constants.identities import INTEGER_DIVISIONS, simplify
 from layline.transforms.fold_constants.tables import affine_fit, is_known, read_of_table, tabulate
 from layline.transforms.indexing import Affine
 from layline.transforms.nests import Nest
@@ -41,7 +42,7 @@ def simplify_body(graph: Dataflow, op: Operation) -> Operation | None:
     def rule(expr: Expr) -> Expr | None:
         if isinstance(expr, Gather) and (read := _as_read(expr, nest)) is not None:
             remark(op, "a gather with affine indices became a plain read")
-            expr = read
+            expr = without_unit_dimensions(read)
         if isinstance(expr, Read):
             return _through_view(graph, expr) or expr
         return simplify(expr)
@@ -129,10 +130,6 @@ def shrink(graph: Dataflow, op: Operation) -> list[Operation]:
 
 def _may_fail(nest: Nest) -> bool:
     return bool(nest.checks) or any(
-        isinstance(expr, Gather) or (isinstance(expr, Apply) and _divides_integers(expr.name))
+        isinstance(expr, Gather) or (isinstance(expr, Apply) and expr.name.endswith(INTEGER_DIVISIONS))
         for expr in walk(*nest.roots)
     )
-
-
-def _divides_integers(name: str) -> bool:
-    return name.endswith(("divsi", "divui", "remsi", "remui"))

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 from xdsl.dialects import arith, cf, tensor
-from xdsl.dialects.builtin import NoneAttr, TensorType
+from xdsl.dialects.builtin import NoneAttr, ShapedType, TensorType
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from layline.dialects.diagnostics import remark
@@ -13,15 +13,14 @@ from layline.dialects.element_types import dtype_of, has_dtype
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import Weight, constant_of, make_constant
 from layline.errors import LaylineError
-from layline.transforms.dataflow import Dataflow, is_pure, is_view
+from layline.transforms.dataflow import PURE_DIALECTS, Dataflow, is_pure, is_view
 from layline.transforms.evaluator import can_evaluate, evaluate_op
 from layline.transforms.expressions import Constant
-from layline.transforms.fold_constants.identities import constant_from
+from layline.transforms.fold_constants.identities import INTEGER_DIVISIONS, constant_from
 from layline.transforms.fold_constants.tables import SMALL, is_uniform
 from layline.transforms.kernels import outside_values
 from layline.transforms.scalar_regions import constant_op, scalar_expr
 
-_FOLDED_DIALECTS = ("arith.", "math.", "tensor.", "linalg.", "nn.")
 _MAX_OPS = 64  # In one fold: the op, and the fills, broadcasts and so on that it reads.
 _FREE_WORK = 1 << 22  # Loop iterations that any fold may take.
 _WORK_PER_ELEMENT = 256  # Beyond those, for each element of the constants that it reads.
@@ -38,7 +37,7 @@ def _is_plain(value: SSAValue) -> bool:
     if isinstance(type, TensorType):
         static = min(type.get_shape(), default=0) >= 0
         return static and isinstance(type.encoding, NoneAttr) and has_dtype(type)
-    return has_dtype(type) and not hasattr(type, "shape")
+    return has_dtype(type) and not isinstance(type, ShapedType)
 
 
 class OpFolder:
@@ -73,7 +72,7 @@ class OpFolder:
             )
 
         return (
-            op.name.startswith(_FOLDED_DIALECTS)
+            op.name.startswith(PURE_DIALECTS)
             and not isinstance(op, arith.ConstantOp)
             and known(op.operands)
             and bool(op.results)
@@ -168,7 +167,7 @@ class OpFolder:
 
 
 def _cannot_fail(op: Operation) -> bool:
-    failing = ("tensor.extract", "divsi", "divui", "remsi", "remui")
+    failing = ("tensor.extract", *INTEGER_DIVISIONS)
     return is_pure(op) and not any(inner.name.endswith(failing) for inner in op.walk())
 
 

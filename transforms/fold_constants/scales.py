@@ -3,6 +3,7 @@
 Inference batch normalisation, `(x - mean) * rstd * gamma + beta`, becomes `x * a + b`.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -15,11 +16,12 @@ from layline.dialects.element_types import dtype_of
 from layline.transforms.dataflow import Dataflow, inlined, is_permutation, multiplied
 from layline.transforms.expressions import Apply, Expr, Read, apply, walk
 from layline.transforms.fold_constants.identities import simplify
-from layline.transforms.fold_constants.tables import SMALL, is_known, read_of_table, tabulate
+from layline.transforms.fold_constants.tables import is_known, read_of_table, tabulate
 from layline.transforms.nests import Nest
 
 _STEPS = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")
 _MAX_STEPS = 32
+_MAX_SHIFT = 2.0**20  # Adding more is meant to lose bits: to round, or to mask a score.
 
 
 @dataclass
@@ -27,6 +29,14 @@ class _Step:
     name: str
     constant: Expr
     constant_first: bool
+
+    @property
+    def merged_into(self) -> tuple[str, ...]:
+        """The parts of the multiply-add that this step needs."""
+        if self.name in ("arith.mulf", "arith.divf"):
+            return ("arith.mulf",)
+        negates = self.name == "arith.subf" and self.constant_first
+        return ("arith.mulf", "arith.addf") if negates else ("arith.addf",)
 
 
 @dataclass
@@ -37,7 +47,9 @@ class _Chain:
     steps: list[_Step] = field(default_factory=list)
 
 
-def merge_scales(graph: Dataflow) -> None:
+def merge_scales(graph: Dataflow) -> bool:
+    """Returns whether anything changed."""
+    changed = False
     for op in graph.ops(backward=True):
         nest = graph.nest(op)
         while nest is not None and not nest.reductions and (merged := _merge_one(graph, op, nest)):
@@ -45,6 +57,8 @@ def merge_scales(graph: Dataflow) -> None:
             nest = merged
         if nest is not None and nest is not graph.nest(op):
             graph.rebuild(op, nest)
+            changed = True
+    return changed
 
 
 def _merge_one(graph: Dataflow, op: Operation, nest: Nest) -> Nest | None:
@@ -92,43 +106,47 @@ def _chain(graph: Dataflow, op: Operation, nest: Nest, root: Expr) -> _Chain | N
 
 
 def _multiply_add(chain: _Chain, nest: Nest, op: Operation) -> Expr | None:
-    """None if that saves nothing, or needs a larger table than the chain read, or overflows."""
-    scales = any(step.name in _STEPS[2:] for step in chain.steps)
-    shifts = any(step.name in _STEPS[:2] for step in chain.steps)
-    negates = any(step.name == "arith.subf" and step.constant_first for step in chain.steps)
-    scales |= negates
-    if len(chain.steps) <= scales + shifts:
+    """None if that saves nothing, or needs a larger table than the chain read, or is unsafe."""
+    needed = {name for step in chain.steps for name in step.merged_into}
+    if len(chain.steps) <= len(needed):
         return None
-    tables = [tabulate(step.constant, nest.extents) for step in chain.steps]
+    tables = [tabulate(step.constant, nest.extents) for step in reversed(chain.steps)]
     known = [table.astype(np.float64) for table in tables if table is not None]
     if len(known) < len(tables):
         return None
-    size = prod(np.broadcast_shapes(*(table.shape for table in known)))
-    if size > min(SMALL, max(table.size for table in known)):
-        return None
-    type, unit = chain.source.type, [1] * len(nest.extents)
-    scale, shift = np.ones(unit), np.zeros(unit)
-    with np.errstate(all="ignore"):
-        for step, table in zip(reversed(chain.steps), reversed(known), strict=True):
-            if step.name in _STEPS[2:]:
-                factor = table if step.name == "arith.mulf" else 1 / table
-                scale, shift = scale * factor, shift * factor
-            elif step.name == "arith.addf":
-                shift = shift + table
-            else:
-                scale, shift = (
-                    (-scale, table - shift) if step.constant_first else (scale, shift - table)
-                )
-        narrow_scale, shift = scale.astype(dtype_of(type)), shift.astype(dtype_of(type))
-    underflows = (scale != 0) & (np.abs(narrow_scale) < np.finfo(narrow_scale.dtype).tiny)
-    if not (np.isfinite(narrow_scale).all() and np.isfinite(shift).all()) or underflows.any():
+    if prod(np.broadcast_shapes(*(table.shape for table in known))) > max(t.size for t in known):
         return None
     result = chain.source
-    for wanted, name, table in (
-        (scales, "arith.mulf", narrow_scale),
-        (shifts, "arith.addf", shift),
-    ):
-        if wanted:
-            result = apply(name, result, read_of_table(table, type, op))
+    with np.errstate(all="ignore"):
+        merged = _composed(chain.steps[::-1], known, dtype_of(result.type))
+    if merged is None:
+        return None
+    for name, table in zip(("arith.mulf", "arith.addf"), merged, strict=True):
+        if name in needed:
+            result = apply(name, result, read_of_table(table, result.type, op))
             result = simplify(result) or result
     return result
+
+
+def _composed(
+    steps: Sequence[_Step], tables: Sequence[np.ndarray], dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The scale and shift of the steps, innermost first, if `dtype` can hold them."""
+    scale, shift = np.ones([1] * tables[0].ndim), np.zeros([1] * tables[0].ndim)
+    for step, table in zip(steps, tables, strict=True):
+        if "arith.addf" not in step.merged_into:
+            factor = table if step.name == "arith.mulf" else 1 / table
+            scale, shift = scale * factor, shift * factor
+        elif np.abs(table).max() > _MAX_SHIFT:
+            return None
+        elif step.name == "arith.addf":
+            shift = shift + table
+        elif step.constant_first:
+            scale, shift = -scale, table - shift
+        else:
+            shift = shift - table
+    limits = np.finfo(dtype)
+    underflows = (scale != 0) & (np.abs(scale) < limits.tiny)
+    if underflows.any() or not all((np.abs(x) <= limits.max).all() for x in (scale, shift)):
+        return None
+    return scale.astype(dtype), shift.astype(dtype)

@@ -84,6 +84,7 @@ def _absorb_producers(
     while not _is_contraction(nest):
         room = MAX_BODY_SIZE - body_size(nest)
         chosen: dict[SSAValue, Nest] = {}
+        consumed: list[Operation] = []
         for tensor, uses in accesses(nest).items():
             producer = graph.elementwise(tensor)
             if producer is None or tensor.owner in keep:
@@ -95,10 +96,11 @@ def _absorb_producers(
                 room -= growth
                 chosen[tensor] = producer
                 if alone and isinstance(tensor.owner, Operation):
-                    absorbed[tensor.owner] = None
+                    consumed.append(tensor.owner)
         if not chosen:
             break
         nest = _substitute(nest, chosen)
+        absorbed.update(dict.fromkeys(consumed))
     if nest is graph.nest(op):
         return False
     _, *producers = absorbed

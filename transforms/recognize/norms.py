@@ -157,9 +157,9 @@ def _centred(terms: Terms, expr: Expr, axes: Axes) -> Expr | None:
     parts = terms.summands(Part(expr))
     for x, others in terms.picks(parts, terms.summands, depth=0):
         for mean, rest in terms.picks(others, terms.summands, depth=1):
-            if not rest and mean.inverted and not x.inverted:
-                if _is_mean_of(terms, mean.expr, x.expr, axes):
-                    return x.expr
+            is_difference = not rest and mean.inverted and not x.inverted
+            if is_difference and _is_mean_of(terms, mean.expr, x.expr, axes):
+                return x.expr
     return None
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xdsl.ir import OpResult
 
-from layline.transforms.dataflow import FLOAT_CASTS, Dataflow, accumulated, inlined, long_loops
+from layline.transforms.dataflow import FLOAT_CASTS, Dataflow, accumulated, inlined, long_loops, without_unit_dimensions
 from layline.transforms.expressions import Apply, Constant, Expr, Read, apply, reindex, rewrite
 from layline.transforms.extents import Extent
 from layline.transforms.fold_constants.identities import COMMUTATIVE, simplify
@@ -57,7 +57,7 @@ class Terms:
         if read not in self._opened:
             nest = self.graph.elementwise(read.tensor)
             if nest is None:
-                self._opened[read] = self.graph.fill_value(read.tensor) or read
+                self._opened[read] = self.graph.fill_value(read.tensor) or without_unit_dimensions(read)
             else:
                 (self._opened[read],) = rewrite([inlined(nest, read.indices)[0]], simplify)
         return self._opened[read]
