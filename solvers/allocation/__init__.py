@@ -1,7 +1,9 @@
 """Static memory allocation: offsets for buffers, so that those alive together never overlap."""
 
+from layline.solvers.allocation.check import find_violation
 from layline.solvers.allocation.problem import Allocation, Buffer, Conflict, Gap, Problem
-from layline.solvers.allocation.solve import STRATEGIES, allocate, choose_spills
+from layline.solvers.allocation.solve import STRATEGIES, allocate
+from layline.solvers.allocation.spill import choose_spills
 
 __all__ = [
     "STRATEGIES",
@@ -12,4 +14,5 @@ __all__ = [
     "Problem",
     "allocate",
     "choose_spills",
+    "find_violation",
 ]

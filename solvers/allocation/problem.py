@@ -1,10 +1,16 @@
 """Allocation problems and their answers, as plain data. Every range is half-open."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from layline.errors import LaylineError
+
 Status = Literal["solved", "infeasible", "timeout"]
+
+LIMIT = 1 << 60
+"""Times and addresses stay below this, so that sums of a few of them fit in 64 bits."""
 
 
 class Gap(NamedTuple):
@@ -38,6 +44,25 @@ class Buffer(NamedTuple):
         if time < self.upper and self.size:
             yield time, self.upper, 0, self.size
 
+    def fault(self) -> str | None:
+        """What is malformed about the buffer, if anything."""
+        lower, upper, size, alignment, offset, gaps, bank = self
+        if upper < lower:
+            return f"its lifetime ends at {upper}, before it starts at {lower}"
+        if alignment < 1:
+            return f"its alignment is {alignment}, and must be at least 1"
+        if size < 0 or (offset or 0) < 0 or (bank or 0) < 0:
+            return "its size, offset or bank is negative"
+        if max(-lower, upper, size, alignment, offset or 0, bank or 0) >= LIMIT:
+            return "it has a number past the limit of 2^60"
+        for start, end, window in sorted(gaps, key=lambda gap: gap[:2]) if gaps else ():
+            if not lower <= start <= end <= upper:
+                return f"its gap {start}-{end} is reversed, overlaps another or leaves its lifetime"
+            if window and not 0 <= window[0] <= window[1] <= size:
+                return f"the window {window[0]}:{window[1]} is not a range of its {size} bytes"
+            lower = end
+        return None
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -53,6 +78,52 @@ class Problem:
     """Pairs that share no address, whatever their lifetimes."""
     bank_separations: Sequence[tuple[int, int]] = ()
     """Pairs that share no bank, whatever their lifetimes."""
+
+    def verify(self) -> None:
+        """Raises a LaylineError if the problem is malformed, as opposed to infeasible."""
+        bank_size = self.bank_size or 0
+        if self.capacity is not None and self.capacity < 0:
+            raise LaylineError(f"the capacity is negative: {self.capacity}")
+        if self.bank_size is not None and bank_size < 1:
+            raise LaylineError(f"the bank size is {bank_size}, and must be at least 1")
+        if self.bank_separations and not bank_size:
+            raise LaylineError("pairs can be kept in different banks only if there is a bank size")
+        for begin, end in self.reserved:
+            if not 0 <= begin <= end:
+                raise LaylineError(f"the reserved range {begin}:{end} is negative or reversed")
+        for first, second in (*self.separations, *self.bank_separations):
+            if first == second or min(first, second) < 0 or max(first, second) >= len(self.buffers):
+                raise LaylineError(f"({first}, {second}) is not a pair of two different buffers")
+        for index, buffer in enumerate(self.buffers):
+            if fault := buffer.fault():
+                raise LaylineError(f"buffer {index}: {fault}")
+            if buffer.bank is not None and not bank_size:
+                raise LaylineError(f"buffer {index} is pinned to a bank, but there is no bank size")
+        if self.ample_capacity() >= LIMIT:
+            raise LaylineError("the buffers add up to more than the limit of 2^60 bytes")
+
+    def ample_capacity(self) -> int:
+        """Room to stack every buffer above all pins and reserved ranges. More is of no use."""
+        bank_size = self.bank_size or 0
+        pins = (b.offset or (b.bank or 0) * bank_size for b in self.buffers)
+        start = max([0, *pins, *(end for _, end in self.reserved)]) + bank_size
+        return start + sum(
+            b.size + math.lcm(b.alignment, bank_size or 1) + bank_size for b in self.buffers
+        )
+
+    def subset(self, indices: Sequence[int]) -> "Problem":
+        """The problem of placing only these buffers, numbered in this order."""
+        number = {index: n for n, index in enumerate(indices)}
+
+        def inside(pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+            return [(number[a], number[b]) for a, b in pairs if a in number and b in number]
+
+        return replace(
+            self,
+            buffers=[self.buffers[index] for index in indices],
+            separations=inside(self.separations),
+            bank_separations=inside(self.bank_separations),
+        )
 
 
 class Conflict(NamedTuple):

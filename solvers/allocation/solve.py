@@ -1,49 +1,132 @@
-"""Choosing and running the allocation strategies."""
+"""Greedy passes first, then a search in each phase for which they were not enough."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import replace
+from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
-from layline.solvers.allocation.problem import Allocation, Conflict, Problem
+from layline.errors import LaylineError
+from layline.solvers.allocation.check import find_violation
+from layline.solvers.allocation.geometry import Geometry, Ints
+from layline.solvers.allocation.greedy import greedy_placements
+from layline.solvers.allocation.problem import LIMIT, Allocation, Conflict, Problem, Status
+from layline.solvers.allocation.search import Budget, Search, work_per_step
+from layline.solvers.allocation.state import table_size
 
 STRATEGIES = ("auto", "telamalloc", "greedy")
 
+_GREEDY_BUFFERS = 120_000  # All greedy passes together place about this many buffers at most.
+_GREEDY_REACH = 1.12  # Further passes rarely make up for missing the capacity by more than this.
+_TABLE_LIMIT = 16_000_000  # Entries; a phase that needs more is not searched.
+_MINIMIZING_WORK = 2_000_000_000  # The default effort for lowering the peak; see work_per_step.
 
-def _first_fit(problem: Problem, order: list[int]) -> list[int] | None:
-    buffers, bank = problem.buffers, problem.bank_size
-    offsets = [-1] * len(buffers)
-    placed = np.zeros((4, sum(2 * len(b.gaps) + 1 for b in buffers)), np.int64)
-    count = 0
-    for index in order:
-        buffer = buffers[index]
-        taken = [(a - buffer.size, b) for a, b in problem.reserved]
-        for pairs, unit in ((problem.separations, 1), (problem.bank_separations, bank or 1)):
-            for other in (a + b - index for a, b in pairs if index in (a, b)):
-                if (at := offsets[other]) >= 0:
-                    end = -(-(at + buffers[other].size) // unit) * unit
-                    taken.append((at // unit * unit - buffer.size, end))
-        live = placed[:, :count]
-        for lower, upper, first, end in buffer.pieces():
-            near = live[2:, (live[0] < upper) & (live[1] > lower)]
-            taken += zip((near[0] - end).tolist(), (near[1] - first).tolist(), strict=True)
-        at = buffer.offset or (buffer.bank or 0) * (bank or 0)
-        for below, above in [*sorted(taken), (1 << 62, 0)]:
-            at += -at % buffer.alignment
-            while bank and buffer.size <= bank < at % bank + buffer.size:
-                at += -at % bank
-                at += -at % buffer.alignment
-            if at <= below:
-                break
-            at = max(at, above)
-        if buffer.offset not in (None, at) or (bank and buffer.bank not in (None, at // bank)):
+
+class _Phase:
+    """Buffers that are placed independently of all others."""
+
+    def __init__(self, problem: Problem, indices: Ints, telamalloc: bool, seed: int) -> None:
+        self.geometry = Geometry(problem.subset(indices.tolist()))
+        self._telamalloc, self._seed = telamalloc, seed
+
+    @cached_property
+    def search(self) -> Search | None:
+        if table_size(self.geometry) > _TABLE_LIMIT:
             return None
-        offsets[index] = at
-        for lower, upper, first, end in buffer.pieces():
-            placed[:, count] = lower, upper, at + first, at + end
-            count += 1
-    return offsets
+        return Search(self.geometry, self._telamalloc, self._seed)
+
+
+class _Solver:
+    """The best placement so far, improved phase by phase."""
+
+    def __init__(self, problem: Problem, strategy: str, budget: Budget, seed: int) -> None:
+        self.geometry = g = Geometry(problem)
+        self.strategy, self.budget, self.seed = strategy, budget, seed
+        self.lower_bound = g.lower_bound
+        self.conflict: Conflict | None = None
+        self.offsets = np.zeros(g.count, np.int64)
+        self.order, self.phase_start = g.phases()
+        self.peaks = np.full(len(self.phase_start) - 1, LIMIT)
+        self._phases: dict[int, _Phase] = {}
+
+    @property
+    def peak(self) -> int:
+        return int(self.peaks.max())
+
+    def _indices(self, number: int) -> Ints:
+        return self.order[self.phase_start[number] : self.phase_start[number + 1]]
+
+    def _phase(self, number: int) -> _Phase:
+        if number not in self._phases:
+            problem, telamalloc = self.geometry.problem, self.strategy == "telamalloc"
+            self._phases[number] = _Phase(problem, self._indices(number), telamalloc, self.seed)
+        return self._phases[number]
+
+    def run_greedy(self, goal: int, give_up_above: float) -> None:
+        """Keeps the best pass for each phase, until the peak is down to `goal`."""
+        g = self.geometry
+        passes = islice(greedy_placements(g), max(_GREEDY_BUFFERS // g.count, 1))
+        for number, offsets in enumerate(passes):
+            peaks = np.maximum.reduceat((offsets + g.size)[self.order], self.phase_start[:-1])
+            improved = self.order[np.repeat(peaks < self.peaks, np.diff(self.phase_start))]
+            self.offsets[improved] = offsets[improved]
+            self.peaks = np.minimum(self.peaks, peaks)
+            if self.peak <= goal or self.budget.late or (number and self.peak > give_up_above):
+                break
+
+    def fit(self, capacity: int, steps: float) -> Status:
+        """Brings each phase within `capacity`, in at most `steps` steps for each."""
+        status: Status = "solved"
+        waiting = (self.peaks > capacity).nonzero()[0]
+        # Small phases go first: their proofs are quick, and make the others moot.
+        for number in waiting[np.diff(self.phase_start)[waiting].argsort(kind="stable")].tolist():
+            if self.budget.spent or (search := self._phase(number).search) is None:
+                return "timeout"
+            indices = self._indices(number)
+            outcome = search.run(capacity, self.budget, steps)
+            if outcome == "infeasible":
+                self.conflict = _renumbered(search.conflict(), indices.tolist())
+                return outcome
+            if outcome == "timeout":
+                status = outcome
+                continue
+            self.offsets[indices] = search.offsets()
+            self.peaks[number] = (self.offsets + self.geometry.size)[indices].max()
+        return status
+
+    def minimize(self, limited: bool) -> None:
+        """Bisects between the bound and the peak, again and again with twice the patience."""
+        if self.peak <= self.lower_bound or self.budget.spent:
+            return
+        highest, unit = self._phase(int(self.peaks.argmax())), self.geometry.unit
+        if highest.search is None:
+            return
+        if not limited:
+            self.budget.steps = _MINIMIZING_WORK // work_per_step(highest.geometry)
+        steps = 8 * highest.geometry.count
+        while self.lower_bound < self.peak and not self.budget.spent:
+            target = low = self.lower_bound
+            while low < self.peak and not self.budget.spent:
+                status = self.fit(target, steps)
+                if status != "solved":
+                    low = target // unit * unit + unit
+                if status == "infeasible":
+                    self.lower_bound = low
+                target = low + (self.peak - low) // (2 * unit) * unit
+            steps *= 2
+            if self._phase(int(self.peaks.argmax())).search is None:
+                return
+
+
+def _renumbered(conflict: Conflict, indices: list[int]) -> Conflict:
+    return conflict._replace(buffers=tuple(sorted(indices[i] for i in conflict.buffers)))
+
+
+def _pin_conflict(g: Geometry) -> Conflict | None:
+    pins = g.problem.subset(g.pinned)
+    conflict = find_violation(pins, [buffer.offset or 0 for buffer in pins.buffers])
+    if conflict is None:
+        return None
+    return _renumbered(conflict._replace(reason=f"as pinned, {conflict.reason}"), g.pinned)
 
 
 def allocate(
@@ -55,41 +138,35 @@ def allocate(
     steps: int | None = None,
     seed: int = 0,
 ) -> Allocation:
-    """Gives each buffer an offset."""
-    start, buffers = time.perf_counter(), problem.buffers
-    order = sorted(
-        range(len(buffers)),
-        key=lambda i: (buffers[i].offset is None, buffers[i].bank is None, -buffers[i].size),
-    )
-    offsets = _first_fit(problem, order)
-    if offsets is None:
-        return Allocation("timeout")
-    peak = max((at + b.size for at, b in zip(offsets, buffers, strict=True)), default=0)
-    if problem.capacity is None or peak <= problem.capacity:
-        return Allocation("solved", tuple(offsets), peak, seconds=time.perf_counter() - start)
-    for moment in sorted({b.lower for b in buffers}):
-        live = {
-            i: end - first
-            for i, b in enumerate(buffers)
-            for lower, upper, first, end in b.pieces()
-            if lower <= moment < upper
-        }
-        if (load := sum(live.values())) > problem.capacity:
-            reason = f"{load} bytes are alive at once, and the capacity is {problem.capacity}"
-            return Allocation("infeasible", conflict=Conflict(reason, tuple(live), moment))
-    return Allocation("timeout")
+    """Gives each buffer an offset, or proves that there is no way to.
 
+    The search stops after `steps` steps or `time_limit` seconds. With neither, it goes on until
+    it has an answer, and then spends a fixed number of steps if asked to `minimize` the peak.
+    The "greedy" strategy never searches; its status is "timeout" if no pass fits.
+    """
+    if strategy not in STRATEGIES:
+        raise LaylineError(f"unknown strategy '{strategy}'; choose from {', '.join(STRATEGIES)}")
+    budget = Budget(time_limit, 0 if strategy == "greedy" else steps)
+    problem.verify()
+    if not problem.buffers:
+        return Allocation("solved")
+    solver = _Solver(problem, strategy, budget, seed)
+    ample = problem.ample_capacity()
+    capacity = ample if problem.capacity is None else min(problem.capacity, ample)
 
-def choose_spills(
-    problem: Problem, costs: Sequence[float]
-) -> tuple[tuple[int, ...], Allocation]:
-    """Cheap buffers to leave out, and an allocation of the rest."""
-    buffers, spilled = list(problem.buffers), []
-    while (result := allocate(replace(problem, buffers=buffers))).status != "solved":
-        suspects = result.conflict.buffers if result.conflict else range(len(buffers))
-        movable = [i for i in suspects if i not in spilled and costs[i] < float("inf")]
-        if not movable:
-            break
-        spilled.append(min(movable, key=costs.__getitem__))
-        buffers[spilled[-1]] = type(buffers[0])(0, 0, 0)
-    return tuple(sorted(spilled)), result
+    solver.conflict = _pin_conflict(solver.geometry) or solver.geometry.plain_conflict(capacity)
+    status: Status = "infeasible"
+    if solver.conflict is None:
+        if strategy != "telamalloc":
+            goal = solver.lower_bound if minimize or problem.capacity is None else capacity
+            solver.run_greedy(goal, capacity * _GREEDY_REACH if budget.steps else LIMIT)
+        # Patience grows in rounds, so that a hard phase cannot hide an infeasible one.
+        patience, status = 1 << 18, "timeout"
+        while status == "timeout" and patience < LIMIT:
+            status, patience = solver.fit(capacity, patience), patience * 8
+    if status != "solved":
+        return Allocation(status, (), 0, solver.lower_bound, solver.conflict, budget.seconds)
+    if minimize:
+        solver.minimize(limited=time_limit is not None or steps is not None)
+    offsets = tuple(solver.offsets.tolist())
+    return Allocation(status, offsets, solver.peak, solver.lower_bound, None, budget.seconds)

@@ -1,0 +1,96 @@
+"""Turning the search, which is plain Python over arrays of integers, into machine code.
+
+Importing numba and reading its own cache takes longer than most searches. So numba compiles once,
+the object code is kept in the user's cache folder, and later processes load it with llvmlite.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import inspect
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SYMBOL = "layline_allocation_search"
+_kernels: list[Callable[..., Any]] = []
+_engines: list[object] = []  # Machine code lives as long as its engine.
+
+
+def kernel(function: Function) -> Function:
+    """Lets compiled code call `function`, which must neither allocate nor raise."""
+    _kernels.append(function)
+    return function
+
+
+@functools.cache
+def load(entry: Callable[[Any, int], int], state: type) -> Callable[[int, int], int]:
+    """`entry` as machine code. It takes a table of the addresses of the arrays in a `state`."""
+    import llvmlite
+    import llvmlite.binding as llvm
+    import platformdirs
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=3, jit=True)
+
+    key = hashlib.sha256(f"{llvmlite.__version__} {machine.triple}".encode())
+    for folder in sorted({Path(inspect.getfile(function)).parent for function in _kernels}):
+        for source in sorted(folder.glob("*.py")):
+            key.update(source.read_bytes())
+    cache = os.environ.get("LAYLINE_CACHE_DIR") or platformdirs.user_cache_dir("layline")
+    path = Path(cache, f"allocation-{key.hexdigest()[:32]}.o")
+    code = _read_intact(path)
+    if code is None:
+        code = _compile(entry, state, machine)
+        with contextlib.suppress(OSError):  # Without a cache, the next process compiles again.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(code + hashlib.sha256(code).digest())
+
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    _engines.append(engine)
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+    return signature(engine.get_function_address(_SYMBOL))
+
+
+def _read_intact(path: Path) -> bytes | None:
+    """The cached code, unless it is missing, damaged or still being written."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    code, digest = content[:-32], content[-32:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _compile(entry: Callable[[Any, int], int], state: Any, machine: Any) -> bytes:
+    import llvmlite.binding as llvm
+    import numba
+    from numba.core import types
+    from numba.extending import register_jitable
+
+    options: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+    for function in _kernels:
+        register_jitable(**options)(function)
+    table = types.NamedUniTuple(types.CPointer(types.int64), len(state._fields), state)
+    compiled = numba.cfunc(types.int64(types.CPointer(table), types.int64), **options)(
+        lambda arrays, steps: entry(arrays[0], steps)
+    )
+
+    # With one public function, LLVM sees that nothing raises and drops numba's calls into Python.
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module.get_function(compiled.native_name).name = _SYMBOL
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != _SYMBOL:
+            value.linkage = "internal"
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(module, passes)
+    missing = [f.name for f in module.functions if f.is_declaration and f.name[:5] != "llvm."]
+    assert not missing, f"the search depends on numba's runtime: {missing}"
+    return machine.emit_object(module)
