@@ -174,7 +174,7 @@ class Liveness:
         facts, home = self._facts_of(buffer), _block_of(buffer)
         if user.name not in _VIEWS:
             facts.cover(self.position[user], self._end[user])
-        # Control may come back to the use, from anywhere in a loop around it that the buffer outlives.
+        # Control may come back to the use from anywhere in a loop that the buffer outlives.
         inner = user
         while inner.parent is not home and (parent := inner.parent_op()) is not None:
             if (

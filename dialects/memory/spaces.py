@@ -59,8 +59,8 @@ class SpaceOp(IRDLOperation):
         memory.space @sram capacity 4096 alignment 16 banks 4 reserved [0, 64) spill @dram
 
     Every clause is optional and counts bytes. Banks divide the capacity into equal consecutive
-    ranges, and a buffer that fits in one lies in one. No buffer touches a reserved range. Those that
-    do not fit move to the `spill` space. `@default` is the space of memrefs that name none.
+    ranges, and a buffer that fits in one lies in one. No buffer touches a reserved range. Those
+    that do not fit move to the `spill` space. `@default` is the space of memrefs that name none.
     """
 
     name = "memory.space"

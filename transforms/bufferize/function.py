@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from xdsl.dialects import arith, func, memref, tensor
 from xdsl.dialects.builtin import (
@@ -23,7 +24,7 @@ from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import WeightAttr
 from layline.transforms.bufferize.host import Host, Storage, Tensor, buffer_type, with_type
 from layline.transforms.bufferize.outlining import Capture, Kernel, Kernels, Role, captures_of
-from layline.transforms.bufferize.support import COMPUTE, VIEWS, is_shape_list, touches_tensors
+from layline.transforms.bufferize.support import COMPUTE, is_shape_list, is_view, touches_tensors
 from layline.transforms.bufferize.views import check_same_volume, keeps_bytes
 from layline.transforms.extents import Dim, Extent, extents_of, groups_of, mixed_list
 from layline.transforms.index_builder import Size, folded
@@ -39,7 +40,7 @@ class FunctionBufferizer:
     def __init__(self, function: func.FuncOp, kernels: Kernels) -> None:
         self._function, self._kernels = function, kernels
         self._ops = list(function.body.ops)
-        self._captures = {
+        self._captures: dict[Operation, list[Capture]] = {
             op: captures_of(op) for op in self._ops if isinstance(op, COMPUTE) and op.results
         }
         self._last_reads = self._find_last_reads()
@@ -50,8 +51,8 @@ class FunctionBufferizer:
     def run(self) -> None:
         function, old = self._function, self._function.body.block
         self._take_arguments(old)
-        for self._now, op in enumerate(self._ops):
-            self._host.location = op.location
+        for position, op in enumerate(self._ops):
+            self._now, self._host.location = position, op.location
             self._visit(op)
         function.body.detach_block(old)
         old.erase(safe_erase=False)
@@ -71,7 +72,7 @@ class FunctionBufferizer:
                 read = () if isinstance(op, tensor.DimOp) else op.operands
             for value in read:
                 last.setdefault(value, position)
-            if isinstance(op, VIEWS) or (isinstance(op, tensor.PadOp) and layout.pad_is_view(op)):
+            if is_view(op) or (isinstance(op, tensor.PadOp) and layout.pad_is_view(op)):
                 last[op.operands[0]] = max(last[op.operands[0]], last.get(op.results[0], -1))
         return last
 
@@ -116,7 +117,7 @@ class FunctionBufferizer:
                 source = self._tensors[op.source]
                 extents = self._padded(op, source.extents)
                 self._bind(op.result, Tensor(op.result.type, extents, source.storage))
-            case _ if isinstance(op, VIEWS):
+            case _ if is_view(op):
                 self._bind(op.results[0], self._view(op))
             case _ if op in self._captures:
                 results = self._launch(op, self._captures[op])
@@ -188,7 +189,7 @@ class FunctionBufferizer:
             given = mixed_list(op.static_output_shape, op.dynamic_output_shape).__getitem__
             groups = [([axis], group) for axis, group in enumerate(groups_of(op))]
         elif isinstance(op, tensor.ReshapeOp):
-            given = lambda axis: self._listed_size(op.shape, axis)  # noqa: E731
+            given = partial(self._listed_size, op.shape)
             groups = [(range(len(old)), range(len(declared)))]
         new = tuple(size if size >= 0 else given(axis) for axis, size in enumerate(declared))
         if isinstance(op, tensor.ExpandShapeOp | tensor.ReshapeOp):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import (
@@ -49,7 +49,7 @@ class Tensor:
 def with_type(constant: WeightAttr, type: TensorType) -> WeightAttr:
     if isinstance(constant, DenseResourceAttr):
         return DenseResourceAttr(constant.resource_handle, type)
-    return DenseIntOrFPElementsAttr(type, constant.data)
+    return DenseIntOrFPElementsAttr(cast(TensorType[Any], type), constant.data)
 
 
 class Host:
@@ -137,7 +137,7 @@ class Host:
         extents: list[Size] = list(type.get_shape())
         for axis, size in enumerate(type.get_shape()):
             if size < 0:
-                dim = memref.DimOp.from_source_and_index(buffer, self.sizes.value(axis))
+                dim = memref.DimOp(buffer, self.sizes.value(axis))
                 extents[axis] = self.scalar(dim).result
         tensor = Tensor(type, tuple(extents), Storage(buffer))
         self._argument_sizes[buffer] = self.dynamic_sizes(tensor)
@@ -146,8 +146,8 @@ class Host:
     def _constant(self, value: WeightAttr) -> SSAValue:
         if value not in self._constants:
             assert isinstance(value.type, TensorType)
-            buffer = MemRefType(value.type.element_type, physical_shape(value.type))
-            self._constants[value] = self.scalar(memory.ConstantOp(value, buffer)).result
+            constant = memory.ConstantOp(value, buffer_type(value.type))
+            self._constants[value] = self.scalar(constant).result
         return self._constants[value]
 
 

@@ -1,9 +1,9 @@
 """Which ops bufferization accepts, and its messages about the rest."""
 
 from xdsl.dialects import arith, func, tensor
-from xdsl.dialects.builtin import TensorType, UnrankedTensorType, UnregisteredOp
+from xdsl.dialects.builtin import TensorType, UnrankedTensorType
 from xdsl.dialects.linalg.ops import GenericOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from layline.dialects import layout, nn
@@ -11,8 +11,9 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import has_dtype
 from layline.dialects.memory.liveness import name_of
 from layline.dialects.tensor_types import is_tensor, tensor_type
+from layline.transforms.functions import ASSIGNED
 
-VIEWS = (
+_VIEWS = (
     tensor.CollapseShapeOp,
     tensor.ExpandShapeOp,
     tensor.ReshapeOp,
@@ -47,6 +48,12 @@ def touches_tensors(op: Operation) -> bool:
     )
 
 
+def is_view(op: Operation) -> bool:
+    if isinstance(op, layout.ConvertOp):
+        return layout.layout_of(op.source.type) == layout.layout_of(op.result.type)
+    return isinstance(op, _VIEWS)
+
+
 def is_shape_list(op: Operation) -> bool:
     """Whether `op` only lists sizes for `tensor.reshape`, and so needs no buffer."""
     return isinstance(op, tensor.FromElementsOp) and all(
@@ -57,15 +64,15 @@ def is_shape_list(op: Operation) -> bool:
 def check_function(function: func.FuncOp) -> None:
     if len(function.body.blocks) != 1:
         raise error_at(function, "a function on tensors must be one block to be bufferized")
-    values = [*function.args]
+    values: list[SSAValue] = [*function.args]
     for op in function.body.ops:
         values += op.results
         if isinstance(op, GenericOp) and op.results and not all(map(is_tensor, op.outputs)):
             raise error_at(op, "'linalg.generic' cannot write both tensors and buffers")
-        if isinstance(op, (*VIEWS, *COMPUTE, *_OTHERS)) or is_shape_list(op):
+        if isinstance(op, (*_VIEWS, *COMPUTE, *_OTHERS)) or is_shape_list(op):
             continue
         if touches_tensors(op):
-            if not isinstance(op, UnregisteredOp) and op.dialect_name() in _SIMPLIFIED_DIALECTS:
+            if ASSIGNED not in function.attributes and op.dialect_name() in _SIMPLIFIED_DIALECTS:
                 raise error_at(op, f"cannot bufferize '{op.name}'; run layline-simplify first")
             raise error_at(op, f"unsupported op '{name_of(op)}' on tensors")
     for value in values:

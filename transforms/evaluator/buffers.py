@@ -10,7 +10,7 @@ from math import prod
 
 import numpy as np
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, ShapedType, TensorType
+from xdsl.dialects.builtin import DYNAMIC_INDEX, I64, DenseArrayBase, ShapedType, TensorType
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from layline.dialects import memory
@@ -159,7 +159,7 @@ def _dim(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
     return [shape[_element(op, shape, operands[1:])]]
 
 
-def _mixed(static: DenseArrayBase, dynamic: Iterator[np.ndarray]) -> list[int]:
+def _mixed(static: DenseArrayBase[I64], dynamic: Iterator[np.ndarray]) -> list[int]:
     return [int(next(dynamic) if n == DYNAMIC_INDEX else n) for n in static.get_values()]
 
 

@@ -50,8 +50,7 @@ class PlanMemoryPass(ModulePass):
         footprints, hints = Footprints(), parse_shape_hints(self.shapes)
         for function in callees_first(_host_functions(module)):
             if _allocates(function):
-                shapes = {arg: hints[arg.index] for arg in function.args if arg.index in hints}
-                Planner(function, shapes, footprints, self.strategy).run()
+                Planner(function, hints, footprints, self.strategy).run()
             footprints.record(function, [space for space in spaces if space.has_addresses])
         others = (op for op in module.ops if not isinstance(op, func.FuncOp | ModuleOp))
         if any(map(_allocates, others)):

@@ -64,7 +64,9 @@ def find_allocations(
         if isinstance(op, memref.AllocOp)
         and not any(isinstance(parent, func.FuncOp | ModuleOp) for parent in liveness.ancestors(op))
     ]
-    obstacles = {op.memref: _obstacle(op, liveness, hoisting) for op in allocs}
+    obstacles: dict[SSAValue, str | None] = {
+        op.memref: _obstacle(op, liveness, hoisting) for op in allocs
+    }
     releases = {
         op: [value for value in liveness.origins(op.memref) if _is_origin(value, liveness)]
         for op in liveness.ops

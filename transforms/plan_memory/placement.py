@@ -68,7 +68,7 @@ class Placer:
         if answer.status != "solved" and self.space.spill is not None:
             costs = [spill_cost(each, self.size_of(each), self._liveness) for each in allocations]
             costs += [inf] * len(self._occupied)
-            spilled, answer = solver.choose_spills(problem, costs)
+            spilled, answer = solver.choose_spills(problem, costs, self._strategy)
         if answer.status != "solved":
             raise self._failure(allocations, answer)
         offsets = dict(zip(allocations, answer.offsets, strict=False))

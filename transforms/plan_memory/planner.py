@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import IntegerAttr, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects.diagnostics import error_at, remark
@@ -27,7 +27,7 @@ class Planner:
     def __init__(
         self,
         scope: Operation,
-        shapes: Mapping[SSAValue, Sequence[int]],
+        shapes: Mapping[int, Sequence[int]],
         footprints: Footprints,
         strategy: str,
     ) -> None:

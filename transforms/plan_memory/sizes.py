@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xdsl.dialects import arith, memref
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ShapedType
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.traits import is_side_effect_free
 
@@ -103,18 +103,16 @@ class Hoisting:
 class Estimates:
     """Representative values of sizes, from those of the function's arguments."""
 
-    def __init__(self, shapes: Mapping[SSAValue, Sequence[int]]) -> None:
+    def __init__(self, shapes: Mapping[int, Sequence[int]]) -> None:
         self._shapes = shapes
-        self._values: dict[Operation, int] = {}
+        self._values: dict[Operation | Block, int] = {}
 
     def __getitem__(self, size: Size) -> int:
         if isinstance(size := folded(size), int):
             return size
         for op in _computation([size], lambda op: op not in self._values and _can_run_early(op)):
             self._values[op] = self._estimate(op)
-        owner = size.owner
-        known = isinstance(owner, Operation) and owner in self._values
-        return self._values[owner] if known else UNKNOWN_EXTENT
+        return self._values.get(size.owner, UNKNOWN_EXTENT)
 
     def _estimate(self, op: Operation) -> int:
         if fold := FOLDS.get(type(op)):
@@ -123,7 +121,7 @@ class Estimates:
             return self[op.input]
         if isinstance(op, memref.DimOp) and isinstance(op.source, BlockArgument):
             declared = op.source.type.get_shape() if isinstance(op.source.type, ShapedType) else ()
-            shape, axis = self._shapes.get(op.source, declared), self[op.index]
+            shape, axis = self._shapes.get(op.source.index, declared), self[op.index]
             if 0 <= axis < len(shape) and shape[axis] != DYNAMIC_INDEX:
                 return shape[axis]
         return UNKNOWN_EXTENT

@@ -59,7 +59,7 @@ def stack(
 
 
 def _padded_bytes(allocation: Allocation, space: Space, build: IndexBuilder) -> Size:
-    # A size is computed even where the program would not reach the allocation, so it may be negative.
+    # A size may be negative where the program would not have reached its allocation.
     factors = [
         size
         if isinstance(size, int) or isinstance(size.owner, memref.DimOp)

@@ -1,5 +1,4 @@
-// RUN: layline-opt %s | layline-opt | filecheck %s
-// RUN: layline-opt %s --print-op-generic | xdsl-opt | filecheck %s
+// RUN: %roundtrip
 // RUN: xdsl-opt %s -p cse,dce,canonicalize | filecheck %s
 
 // CHECK: memory.space @dram

@@ -57,7 +57,8 @@ class RandomProgram:
         self.lines.append(
             f"{name} = linalg.generic {{indexing_maps = [{', '.join(maps)}], "
             f"iterator_types = [{loops}]}} ins({ins}) outs({init} : {self.types[init]}) {{\n"
-            f"^bb0({arguments}, %out: f32):\n{body}\nlinalg.yield %r : f32\n}} -> {self.types[init]}"
+            f"^bb0({arguments}, %out: f32):\n{body}\n"
+            f"linalg.yield %r : f32\n}} -> {self.types[init]}"
         )
         return self.types[init]
 
@@ -117,7 +118,8 @@ class RandomProgram:
         size, n = ("?", "%n") if self.size == "?" else (16, 4)
         flat = f"tensor<{size}xf32{', #layout.tiled<(d0 floordiv 2, d0 mod 2)>' if tiled else ''}>"
         self.lines += [
-            f"{name}_f = tensor.collapse_shape {source} [[0, 1]] : {self.types[source]} into {flat}",
+            f"{name}_f = tensor.collapse_shape {source} [[0, 1]] "
+            f": {self.types[source]} into {flat}",
             f"{name} = tensor.expand_shape {name}_f [[0, 1]] output_shape [{n}, {n}] "
             f": {flat} into {result}",
         ]
@@ -143,7 +145,7 @@ def test_random_programs_keep_their_results_and_arguments(seed):
     inputs = [rng.standard_normal((n, n), np.float32) for n in (4, 4, 2)]
     for array in inputs:
         array.flags.writeable = False
-    results = evaluate(assert_same_results(program, BOTH, inputs), inputs)
+    results = evaluate(assert_same_results(program, f"{BOTH},cse,canonicalize", inputs), inputs)
     for number, result in enumerate(results):
         assert not any(np.shares_memory(result, other) for other in [*inputs, *results[:number]])
 

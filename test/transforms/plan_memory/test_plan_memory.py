@@ -107,7 +107,7 @@ def count(module, kind):
 @pytest.mark.parametrize("seed", range(16))
 def test_random_programs_keep_their_results(seed):
     original = apply_passes(str(RandomProgram(seed, dynamic=seed % 2)), [])
-    planned = apply_passes(original, PLAN)
+    planned = apply_passes(original, f"{PLAN},cse,canonicalize")
     assert count(planned, memory.BufferOp) > 0
     assert count(planned, memory.ArenaOp) == 1
     for flag, size in ((False, 20), (True, 300 if seed % 2 else 20)):
@@ -140,7 +140,7 @@ def arena_bytes(module):
     return [op.arena.type.get_shape()[0] for op in module.walk() if isinstance(op, memory.ArenaOp)]
 
 
-@pytest.mark.parametrize("strategy", ["auto", "greedy"])
+@pytest.mark.parametrize("strategy", ["auto", "greedy", "telamalloc"])
 def test_the_arena_is_as_small_as_the_buffers_alive_at_once(strategy):
     planned = assert_same_results(chain(12, 32), f"{PLAN}{{strategy={strategy}}}", vectors(32))
     assert arena_bytes(planned) == [3 * 128]
@@ -203,6 +203,27 @@ def test_spills_cascade_through_the_spaces():
     arenas = [op for op in planned.walk() if isinstance(op, memory.ArenaOp)]
     assert {op.space.name: len(op.placed()) for op in arenas} == {"l1": 1, "l2": 1, "dram": 1}
     assert to_text(apply_passes(planned, PLAN)) == to_text(planned)
+
+
+def test_representative_shapes_decide_the_stacking_order():
+    text = """
+    func.func @main(%x: memref<?xf32>) {
+      %c0 = arith.constant 0 : index
+      %n = "memref.dim"(%x, %c0) : (memref<?xf32>, index) -> index
+      %fixed = memref.alloc() : memref<64xf32>
+      %varying = memref.alloc(%n) : memref<?xf32>
+      %element = memref.load %fixed[%c0] : memref<64xf32>
+      memref.store %element, %varying[%c0] : memref<?xf32>
+      memref.store %element, %fixed[%c0] : memref<64xf32>
+      func.return
+    }"""
+
+    def lowest(size):
+        ops = apply_passes(text, f'{PLAN}{{shapes="arg0={size}"}}').walk()
+        (buffer,) = (op for op in ops if isinstance(op, memory.BufferOp) and op.offset == 0)
+        return buffer.result.name_hint
+
+    assert (lowest(2), lowest(2000)) == ("fixed", "varying")
 
 
 @pytest.mark.parametrize(
