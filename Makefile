@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint clean
 
 demo: $(VENV)/.installed
-	$(BIN)/layline run examples/encoder.mlir --check
+	$(BIN)/layline run examples/classifier.mlir --shape arg0=32x256 --check
+	$(BIN)/python examples/classifier.py
 
 test: $(VENV)/.installed-test
 	PATH="$(abspath $(BIN)):$$PATH" pytest -q -n auto

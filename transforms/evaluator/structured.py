@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
-from xdsl.dialects.linalg.abstract_ops import LinalgStructuredOperation
+from xdsl.dialects.linalg.abstract_ops import LinalgStructuredOperation, NamedOperation
 from xdsl.dialects.linalg.attrs import IteratorType
 from xdsl.dialects.linalg.ops import GenericOp, IndexOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineMap
 
-from layline.dialects.upstream.structured import structure_of
+from layline.dialects.upstream.structured import structure_maps, structure_of
 from layline.transforms.evaluator.indexing import (
     Access,
     Box,
@@ -166,20 +166,18 @@ def deliver(op: Operation, outputs: Arrays, results: Arrays) -> Arrays:
 
 @evaluates(LinalgStructuredOperation, "linalg.broadcast", "linalg.map", "linalg.reduce")
 def _structured(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
+    body, reductions = op.regions[0], []
     if isinstance(op, GenericOp):
-        maps, iterators, body = op.indexing_maps, op.iterator_types, op.body
-    else:
-        *_, maps, iterators, body = structure_of(op)
+        kinds = enumerate(op.iterator_types)
+        reductions = [loop for loop, kind in kinds if kind.data != IteratorType.PARALLEL]
+    elif isinstance(op, NamedOperation):  # xDSL implies the wrong body for some of these.
+        body = structure_of(op).body
         for implied in body.walk():
             implied.location = op.location
-        frame = replace(frame, values=ChainMap({}, frame.values))  # Forgets the new body's values.
-    reductions = [n for n, kind in enumerate(iterators) if kind.data != IteratorType.PARALLEL]
-    nest = LoopNest(op, body.block, [m.data for m in maps], reductions, operands, frame)
-    try:
-        return deliver(op, nest.inits, nest.run())
-    finally:
-        if body.parent is None:
-            body.drop_all_references()  # A copied body must not stay a user of captured values.
+    maps = [attribute.data for attribute in structure_maps(op)]
+    scope = replace(frame, values=ChainMap({}, frame.values))
+    nest = LoopNest(op, body.block, maps, reductions, operands, scope)
+    return deliver(op, nest.inits, nest.run())
 
 
 @evaluates("linalg.index")
