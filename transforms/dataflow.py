@@ -24,7 +24,7 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.extents import Extent, empty, extent_of, extents_of, groups_of
+from layline.transforms.extents import Extent, empty, extents_of, groups_of
 from layline.transforms.indexing import Affine, Division, Indices, indices_of, loop_indices
 from layline.transforms.kernels import outside_values
 from layline.transforms.nests import Nest
@@ -52,14 +52,28 @@ def is_view(nest: Nest) -> bool:
     )
 
 
+def spans(extent: Extent, size: int) -> bool:
+    """Whether a loop that indexes a dimension reaches its end. Only static ones can stop short."""
+    return extent == size or size < 0 or not isinstance(extent, int)
+
+
+def can_be_sliced(nest: Nest) -> bool:
+    """Part of a static loop over a dynamic dimension could not be told from the whole."""
+    return not any(
+        size < 0 and index.loop is not None and isinstance(nest.extents[index.loop], int)
+        for read in nest.reads()
+        for index, size in zip(read.indices, shape_of(read.tensor), strict=True)
+    )
+
+
 def whole_loops(read: Read, extents: Sequence[Extent]) -> frozenset[int] | None:
     """The loops that index `read`, if each runs over one whole dimension and none is left out."""
     loops: set[int] = set()
-    for axis, (index, size) in enumerate(zip(read.indices, shape_of(read.tensor), strict=True)):
+    for index, size in zip(read.indices, shape_of(read.tensor), strict=True):
         if size == 1:
             continue
         loop = index.loop
-        if loop is None or loop in loops or extents[loop] != extent_of(read.tensor, axis):
+        if loop is None or loop in loops or not spans(extents[loop], size):
             return None
         loops.add(loop)
     return frozenset(loops)
@@ -134,18 +148,18 @@ def substituted(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> lis
     return [new[root] for root in roots]
 
 
-def without_wraps(indices: Indices, extents: Sequence[Extent]) -> Indices:
+def without_wraps(tensor: SSAValue, indices: Indices, extents: Sequence[Extent]) -> Indices:
     """Undoes the `d mod extent` by which a generic indexes the start of a longer dimension."""
 
-    def plain(index: Affine) -> Affine:
+    def plain(index: Affine, size: int) -> Affine:
         match index.terms:
             case ((Division(dividend, divisor, True), 1),) if dividend.loop is not None:
                 extent = extents[dividend.loop]
-                if isinstance(extent, int) and extent <= divisor:
+                if isinstance(extent, int) and extent <= divisor and size >= 0:
                     return dividend + index.constant
         return index
 
-    return tuple(map(plain, indices))
+    return tuple(map(plain, indices, shape_of(tensor)))
 
 
 def _read_nest(op: Operation | Block) -> Nest | None:
@@ -158,7 +172,11 @@ def _read_nest(op: Operation | Block) -> Nest | None:
         return nest
     extents = nest.extents
     return nest.rewrite(
-        lambda e: Read(e.tensor, without_wraps(e.indices, extents)) if isinstance(e, Read) else None
+        lambda e: (
+            Read(e.tensor, without_wraps(e.tensor, e.indices, extents))
+            if isinstance(e, Read)
+            else None
+        )
     )
 
 
@@ -167,7 +185,10 @@ class Dataflow:
 
     def __init__(self, function: FuncOp) -> None:
         self.block = function.body.block
+        self.erasures = 0
+        """Grows with every rewrite, so it tells when a pass has nothing left to do."""
         self._nests: dict[Operation | Block, Nest | None] = {}
+        self._elementwise: dict[Operation | Block, Nest | None] = {}
         for op in self.ops():
             if isinstance(op, GenericOp):
                 self._detach_inits(op)
@@ -183,9 +204,13 @@ class Dataflow:
         return self._nests[op]
 
     def elementwise(self, value: SSAValue) -> Nest | None:
-        """The nest that makes `value`, if it is elementwise."""
-        nest = self.nest(value.owner)
-        return nest if nest is not None and nest.is_elementwise else None
+        """The nest that makes `value`, if it is elementwise and so can be inlined."""
+        op = value.owner
+        if op not in self._elementwise:
+            nest = self.nest(op)
+            inlinable = nest is not None and nest.is_elementwise and can_be_sliced(nest)
+            self._elementwise[op] = nest if inlinable else None
+        return self._elementwise[op]
 
     def fill_value(self, value: SSAValue) -> Constant | None:
         """The constant that every element of a tensor equals."""
@@ -255,13 +280,13 @@ class Dataflow:
     def set_operand(self, op: Operation, position: int, value: SSAValue) -> None:
         old = op.operands[position]
         op.operands[position] = value
-        self._nests.pop(op, None)
+        self._forget(op)
         if isinstance(old, OpResult) and self.is_dead(old.op):
             self.erase(old.op)
 
     def redirect(self, old: SSAValue, new: SSAValue) -> None:
         for user in self.users(old):
-            self._nests.pop(user, None)
+            self._forget(user)
         old.replace_all_uses_with(new)
 
     def replace(self, op: Operation, values: Sequence[SSAValue]) -> None:
@@ -277,12 +302,17 @@ class Dataflow:
             if op.parent is not self.block:
                 continue
             sources = outside_values(op)
-            self._nests.pop(op, None)
+            self._forget(op)
             self.block.erase_op(op)
+            self.erasures += 1
             doomed += [v.op for v in sources if isinstance(v, OpResult) and self.is_dead(v.op)]
 
     def is_dead(self, op: Operation) -> bool:
         return all(result.first_use is None for result in op.results) and is_pure(op)
+
+    def _forget(self, op: Operation) -> None:
+        self._nests.pop(op, None)
+        self._elementwise.pop(op, None)
 
     def _detach_inits(self, op: GenericOp) -> None:
         """An op that overwrites all of its init gets an empty one, so that uses mean reads."""

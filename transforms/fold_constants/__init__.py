@@ -25,9 +25,11 @@ class FoldConstantsPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             graph = Dataflow(function)
-            _Sweep(graph).run()
-            while merge_scales(graph):
-                _Sweep(graph).run()
+            sweep, erasures = _Sweep(graph), -1
+            while erasures != graph.erasures:
+                erasures = graph.erasures
+                sweep.run()
+                merge_scales(graph)
 
 
 class _Sweep:
@@ -37,15 +39,27 @@ class _Sweep:
         self.graph = graph
         self.folder = OpFolder(graph)
         self.seen: dict[Hashable, Operation] = {}
+        self.simplified: dict[Operation, Nest | None] = {}
+        """Ops whose bodies need no second look, unless an input is replaced."""
 
     def run(self) -> None:
+        self.seen.clear()
+        self.folder.unfolded.clear()
         for op in self.graph.ops():
             if self.graph.is_dead(op):
                 self.graph.erase(op)
-            elif (simpler := simplify_body(self.graph, op)) is not None:
-                for part in shrink(self.graph, simpler):
-                    if not self.folder.fold(part):
-                        self.share(part)
+                continue
+            for part in self.simplify(op):
+                if not self.folder.fold(part):
+                    self.share(part)
+
+    def simplify(self, op: Operation) -> list[Operation]:
+        nest = self.graph.nest(op)
+        if nest is self.simplified.get(op):
+            return [op]
+        self.simplified[op] = nest
+        simpler = simplify_body(self.graph, op)
+        return [] if simpler is None else shrink(self.graph, simpler)
 
     def share(self, op: Operation) -> None:
         """Reuses an earlier op that computes the same, such as another layer's mask."""

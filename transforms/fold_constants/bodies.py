@@ -130,6 +130,7 @@ def shrink(graph: Dataflow, op: Operation) -> list[Operation]:
 
 def _may_fail(nest: Nest) -> bool:
     return bool(nest.checks) or any(
-        isinstance(expr, Gather) or (isinstance(expr, Apply) and expr.name.endswith(INTEGER_DIVISIONS))
+        isinstance(expr, Gather)
+        or (isinstance(expr, Apply) and expr.name.endswith(INTEGER_DIVISIONS))
         for expr in walk(*nest.roots)
     )

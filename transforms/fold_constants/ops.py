@@ -49,6 +49,7 @@ class OpFolder:
         """Ops on constants that are cheaper as ops, each with its place in the order."""
         self.deferred: dict[Operation, int] = {}
         """For each lazy constant, the folds that computing it takes."""
+        self.refused: set[Operation] = set()
 
     def fold(self, op: Operation) -> bool:
         """Returns whether `op` is gone."""
@@ -107,8 +108,7 @@ class OpFolder:
             try:
                 constants = list(map(_constant, op.results, compute()))
             except LaylineError as error:
-                remark(op, f"not folded, as it fails: {error.message}")
-                return False
+                return self._refuse(op, f"it fails: {error.message}")
         for constant in constants:
             constant.location = op.location
         if size > SMALL:
@@ -141,14 +141,18 @@ class OpFolder:
             # A bias or scale does not make up for a copy of the matrix that it applies to.
             paid = sum(n for value, n in stored.items() if self._has_few_users(value))
             if size > paid:
-                remark(op, f"not folded, as storing its {size} elements would take more memory")
-                return False
+                return self._refuse(op, f"storing its {size} elements would take more memory")
         largest = max(_size(result) for step in steps for result in step.results)
         work = sum(map(self._work, steps))
         if largest > max(_FREE_WORK, total) or work > _FREE_WORK + _WORK_PER_ELEMENT * total:
-            remark(op, "not folded, as that would take too long")
-            return False
+            return self._refuse(op, "that would take too long")
         return True
+
+    def _refuse(self, op: Operation, reason: str) -> bool:
+        if op not in self.refused:
+            self.refused.add(op)
+            remark(op, f"not folded, as {reason}")
+        return False
 
     def _has_few_users(self, value: SSAValue) -> bool:
         users: set[Operation] = set()

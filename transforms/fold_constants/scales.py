@@ -47,9 +47,7 @@ class _Chain:
     steps: list[_Step] = field(default_factory=list)
 
 
-def merge_scales(graph: Dataflow) -> bool:
-    """Returns whether anything changed."""
-    changed = False
+def merge_scales(graph: Dataflow) -> None:
     for op in graph.ops(backward=True):
         nest = graph.nest(op)
         while nest is not None and not nest.reductions and (merged := _merge_one(graph, op, nest)):
@@ -57,8 +55,6 @@ def merge_scales(graph: Dataflow) -> bool:
             nest = merged
         if nest is not None and nest is not graph.nest(op):
             graph.rebuild(op, nest)
-            changed = True
-    return changed
 
 
 def _merge_one(graph: Dataflow, op: Operation, nest: Nest) -> Nest | None:

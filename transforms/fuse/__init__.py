@@ -22,8 +22,11 @@ class FusePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             graph = Dataflow(function)
-            while fuse_elementwise(graph) | push_into_concatenations(graph):
-                pass
+            erasures = -1
+            while erasures != graph.erasures:
+                erasures = graph.erasures
+                fuse_elementwise(graph)
+                push_into_concatenations(graph)
             # Work that can go into an earlier kernel's store is free there, so it stays.
             fuse_into_reductions(graph, keep=set(find_epilogues(graph).values()))
             form_groups(graph)

@@ -12,7 +12,13 @@ from xdsl.dialects import tensor
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from layline.dialects.diagnostics import remark
-from layline.transforms.dataflow import Dataflow, is_permutation, long_loops, without_wraps
+from layline.transforms.dataflow import (
+    Dataflow,
+    can_be_sliced,
+    is_permutation,
+    long_loops,
+    without_wraps,
+)
 from layline.transforms.expressions import Read
 from layline.transforms.extents import extents_of
 from layline.transforms.fuse.groups import possible_anchors
@@ -26,9 +32,7 @@ _Box = list[range]
 """The indices written along each dimension. A whole dynamic dimension counts as one index."""
 
 
-def push_into_concatenations(graph: Dataflow) -> bool:
-    """Returns whether anything changed."""
-    changed = False
+def push_into_concatenations(graph: Dataflow) -> None:
     for op in graph.ops():
         if (nest := _pointwise(graph, op)) is None:
             continue
@@ -40,12 +44,11 @@ def push_into_concatenations(graph: Dataflow) -> bool:
                 pieces
                 and is_permutation(use, nest.extents)
                 and body_size(nest) + max(map(body_size, pieces.values())) <= MAX_BODY_SIZE
+                and can_be_sliced(nest)
                 and not possible_anchors(graph, op)
             ):
                 _push(graph, op, nest, use, pieces)
-                changed = True
                 break
-    return changed
 
 
 def _pointwise(graph: Dataflow, op: Operation) -> Nest | None:
@@ -57,7 +60,7 @@ def _pointwise(graph: Dataflow, op: Operation) -> Nest | None:
 
 
 def _written(nest: Nest) -> Indices:
-    return without_wraps(nest.outputs[0].indices, nest.extents)
+    return without_wraps(nest.outputs[0].init, nest.outputs[0].indices, nest.extents)
 
 
 def _box(nest: Nest) -> _Box | None:

@@ -56,14 +56,12 @@ def accesses(nest: Nest) -> dict[SSAValue, list[Access]]:
     return found
 
 
-def fuse_elementwise(graph: Dataflow) -> bool:
-    """Fuses into ops without reductions. Returns whether anything changed."""
-    changed = False
+def fuse_elementwise(graph: Dataflow) -> None:
+    """Fuses into ops without reductions."""
     for op in graph.ops(backward=True):
         nest = graph.nest(op)
         if nest is not None and not nest.reductions and not _stays_a_view(graph, op, nest):
-            changed |= _absorb_producers(graph, op, nest, ())
-    return changed
+            _absorb_producers(graph, op, nest, ())
 
 
 def fuse_into_reductions(graph: Dataflow, keep: Collection[Operation]) -> None:
@@ -79,7 +77,7 @@ def _stays_a_view(graph: Dataflow, op: Operation, nest: Nest) -> bool:
 
 def _absorb_producers(
     graph: Dataflow, op: Operation, nest: Nest, keep: Collection[Operation]
-) -> bool:
+) -> None:
     absorbed = {op: None}
     while not _is_contraction(nest):
         room = MAX_BODY_SIZE - body_size(nest)
@@ -102,14 +100,13 @@ def _absorb_producers(
         nest = _substitute(nest, chosen)
         absorbed.update(dict.fromkeys(consumed))
     if nest is graph.nest(op):
-        return False
+        return
     _, *producers = absorbed
     for merged in producers:
         remark(merged, "fused into its only consumer")
     graph.rebuild(op, nest)
     for merged in producers:  # Those with checks are left: their checks are now the consumer's.
         graph.erase(merged)
-    return True
 
 
 def _is_contraction(nest: Nest) -> bool:
@@ -150,7 +147,9 @@ def _is_cheap_to_repeat(nest: Nest) -> bool:
 
 def _follows_a_kernel(nest: Nest) -> bool:
     """Whether an input comes from an op that may do this nest's work as it stores."""
-    return any(isinstance(read.tensor.owner, GenericOp | nn.RowOp) for read in nest.reads())
+    return any(
+        isinstance(read.tensor.owner, GenericOp | nn.RowOp | nn.FusedOp) for read in nest.reads()
+    )
 
 
 def _is_injective(read: Read, extents: Sequence[Extent]) -> bool:

@@ -22,8 +22,7 @@ class RecognizePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             graph = Dataflow(function)
-            for candidate in graph.ops():
-                recognize_rows(graph, candidate)
+            recognize_rows(graph)
             builder = AttentionBuilder(graph)
             for candidate in graph.ops():
                 if (attention := find_attention(graph, candidate)) is not None:

@@ -7,7 +7,8 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
-from layline.transforms.dataflow import Dataflow, substituted
+from layline.dialects.tensor_types import shape_of
+from layline.transforms.dataflow import Dataflow, spans, substituted
 from layline.transforms.expressions import (
     Accumulator,
     Apply,
@@ -19,7 +20,7 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.extents import Extent, extent_of
+from layline.transforms.extents import Extent
 from layline.transforms.indexing import Affine, loop_indices, map_of
 from layline.transforms.recognize.attention import PRODUCT, Attention
 from layline.transforms.scalar_regions import write_block
@@ -60,8 +61,8 @@ class AttentionBuilder:
 
     def _as_read(self, expr: Expr, extents: Sequence[Extent], before: Operation) -> Read:
         if isinstance(expr, Read) and all(
-            index.loop is None or extents[index.loop] == extent_of(expr.tensor, axis)
-            for axis, index in enumerate(expr.indices)
+            index.loop is None or spans(extents[index.loop], size)
+            for index, size in zip(expr.indices, shape_of(expr.tensor), strict=True)
         ):
             return expr
         return self._store(expr, extents, before)

@@ -1,8 +1,11 @@
 """Replaces the parts of a body that normalise rows by reads of `nn` ops."""
 
+from collections.abc import Collection, Mapping
+
 from xdsl.dialects.builtin import AnyFloat
 from xdsl.dialects.linalg.ops import GenericOp
-from xdsl.ir import Operation
+from xdsl.dialects.tensor import ExpandShapeOp
+from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
@@ -26,43 +29,56 @@ _PATTERNS = {
     "math.fma": (distributed_norms,),
     "arith.select": (masked_softmaxes,),
 }
+_MAX_DISTANCE = 4  # Elementwise ops from the broadcast of a row's statistic to the pattern's end.
 
 
-def recognize_rows(graph: Dataflow, op: Operation) -> None:
-    nest = graph.nest(op)
-    if nest is None or not any(_is_statistic(read, nest) for read in nest.reads()):
-        return
+def recognize_rows(graph: Dataflow) -> None:
+    distances: dict[SSAValue, int] = {}
+    for op in graph.ops():
+        if (nest := graph.nest(op)) is None:
+            continue
+        # Every pattern combines a row with something computed from it and then broadcast.
+        near = {
+            read: distance
+            for read in nest.reads()
+            if (distance := _distance(read, nest, distances)) <= _MAX_DISTANCE
+        }
+        if near and (new := _rewritten(graph, op, nest, near)) is not None and not nest.reductions:
+            distances.update(dict.fromkeys(new.results, min(near.values()) + 1))
+
+
+def _distance(read: Read, nest: Nest, distances: Mapping[SSAValue, int]) -> int:
+    is_broadcast = not long_loops(nest.extents) <= loops_in(read.indices)
+    if is_broadcast and isinstance(read.tensor.owner, GenericOp | ExpandShapeOp):
+        return 0
+    return distances.get(read.tensor, _MAX_DISTANCE + 1)
+
+
+def _rewritten(
+    graph: Dataflow, op: Operation, nest: Nest, near: Collection[Expr]
+) -> Operation | None:
+    """The op that now stands for `op`; None if an `nn` op does all of its work."""
     terms = Terms(graph, nest.extents)
     matched = False
 
     def rule(expr: Expr) -> Expr:
         nonlocal matched
         expr = simplify(expr) or expr
-        if (match := _match(terms, expr, nest)) is None:
+        if (match := _match(terms, expr, near)) is None:
             return expr
         matched = True
         return _replacement(graph, op, nest, match, expr)
 
     new = nest.rewrite(rule)
-    if matched:
-        graph.rebuild(op, new)
+    return graph.rebuild(op, new) if matched else op
 
 
-def _is_statistic(expr: Expr, nest: Nest) -> bool:
-    """Whether `expr` may come from a reduction along a row: it is computed, then broadcast."""
-    return (
-        isinstance(expr, Read)
-        and isinstance(expr.tensor.owner, GenericOp)
-        and not long_loops(nest.extents) <= loops_in(expr.indices)
-    )
-
-
-def _match(terms: Terms, expr: Expr, nest: Nest) -> RowMatch | None:
+def _match(terms: Terms, expr: Expr, near: Collection[Expr]) -> RowMatch | None:
     if not isinstance(expr, Apply) or expr.name not in _PATTERNS:
         return None
     if not isinstance(expr.type, AnyFloat) or not has_dtype(expr.type):
         return None
-    if not any(_is_statistic(inner, nest) for inner in walk(expr)):
+    if not any(inner in near for inner in walk(expr)):
         return None
     matches = (match for pattern in _PATTERNS[expr.name] for match in pattern(terms, expr))
     return next((m for m in matches if m.axes and m.axes <= loops_used(m.input)), None)

@@ -8,13 +8,21 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice, permutations
 from typing import NamedTuple
 
-from xdsl.ir import OpResult
+from xdsl.ir import BlockArgument, OpResult
 
-from layline.transforms.dataflow import FLOAT_CASTS, Dataflow, accumulated, inlined, long_loops, without_unit_dimensions
+from layline.transforms.dataflow import (
+    FLOAT_CASTS,
+    Dataflow,
+    accumulated,
+    inlined,
+    long_loops,
+    without_unit_dimensions,
+)
 from layline.transforms.expressions import Apply, Constant, Expr, Read, apply, reindex, rewrite
 from layline.transforms.extents import Extent
 from layline.transforms.fold_constants.identities import COMMUTATIVE, simplify
 from layline.transforms.indexing import Affine, loops_in
+from layline.transforms.nests import Nest
 
 _MAX_SPLITS = 6  # How deep a factor or summand is sought.
 _MAX_COMPARISON_DEPTH = 24
@@ -33,6 +41,17 @@ class Part(NamedTuple):
 
 
 Split = Callable[[Part], list[Part]]
+
+
+def _may_pair(nest: Nest, loop: int, extent: Extent) -> bool:
+    """An argument's dynamic size may go by another name. If both loops turn out to read the same
+    dimension of it, which every pattern goes on to ask, they are equally long."""
+    if isinstance(extent, int) or isinstance(nest.extents[loop], int):
+        return nest.extents[loop] == extent
+    return nest.extents[loop] == extent or any(
+        isinstance(read.tensor, BlockArgument) and Affine.of_loop(loop) in read.indices
+        for read in nest.reads()
+    )
 
 
 class Terms:
@@ -57,7 +76,9 @@ class Terms:
         if read not in self._opened:
             nest = self.graph.elementwise(read.tensor)
             if nest is None:
-                self._opened[read] = self.graph.fill_value(read.tensor) or without_unit_dimensions(read)
+                self._opened[read] = self.graph.fill_value(read.tensor) or without_unit_dimensions(
+                    read
+                )
             else:
                 (self._opened[read],) = rewrite([inlined(nest, read.indices)[0]], simplify)
         return self._opened[read]
@@ -138,7 +159,7 @@ class Terms:
         loops = nest.at(read.indices, result.index) | dict.fromkeys(nest.reductions, Affine())
         for chosen in islice(permutations(sorted(free), len(own)), _MAX_PAIRINGS):
             pairs = list(zip(own, chosen, strict=True))
-            if all(nest.extents[theirs] == self.extents[ours] for theirs, ours in pairs):
+            if all(_may_pair(nest, theirs, self.extents[ours]) for theirs, ours in pairs):
                 loops.update((theirs, Affine.of_loop(ours)) for theirs, ours in pairs)
                 yield frozenset(chosen), rewrite(reindex([term], loops), simplify)[0]
 
