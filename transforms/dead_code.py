@@ -1,20 +1,12 @@
 """Removes the ops of a block that nothing needs, in one backward sweep."""
 
-from xdsl.ir import Block, Operation
+from xdsl.ir import Block
 from xdsl.rewriter import Rewriter
 
-_PURE_DIALECTS = frozenset({"arith", "math", "tensor", "linalg", "nn", "affine"})
-
-
-def has_no_effects(op: Operation) -> bool:
-    """Whether the op only computes values. Assertions and unknown ops count as effects."""
-    return bool(op.results) and all(
-        inner.dialect_name() in _PURE_DIALECTS and (inner.results or inner.next_op is None)
-        for inner in op.walk()
-    )
+from layline.transforms.dataflow import is_pure
 
 
 def remove_dead_ops(block: Block) -> None:
     for op in reversed(list(block.ops)):
-        if all(result.first_use is None for result in op.results) and has_no_effects(op):
+        if all(result.first_use is None for result in op.results) and is_pure(op):
             Rewriter.erase_op(op)

@@ -7,13 +7,11 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from layline.transforms.absorb_views.lowering import lower_rearrangements
-from layline.transforms.absorb_views.refinement import refine
+from layline.transforms.absorb_views.refinement import gathers_and_indices, refine
 from layline.transforms.dead_code import remove_dead_ops
 from layline.transforms.functions import open_functions
 from layline.transforms.simplify_shapes.reshaping import Reshaper
 from layline.transforms.simplify_shapes.rewriting import simplify_shapes
-
-_MOST_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,10 @@ class AbsorbViewsPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             block = function.body.block
-            # Gathers that turn out to be affine tie more dimensions together for the next round.
-            for _ in range(_MOST_ROUNDS):
-                shapes, emitter = simplify_shapes(block)
-                lower_rearrangements(block, Reshaper(shapes, emitter))
-                simplified_gathers = refine(block, shapes, emitter)
-                remove_dead_ops(block)
-                if not simplified_gathers:
-                    break
+            shapes, emitter = simplify_shapes(block)
+            lower_rearrangements(block, Reshaper(shapes, emitter))
+            # Gathers go first: those that turn out to be affine tie more dimensions together.
+            if gathers := gathers_and_indices(block):
+                refine(block, shapes, emitter, gathers)
+            refine(block, shapes, emitter, set(block.ops))
+            remove_dead_ops(block)

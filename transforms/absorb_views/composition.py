@@ -59,8 +59,6 @@ class Views:
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
         self._elements: dict[SSAValue, Expr | None] = {}
-        self.fed_positions = False
-        """Whether the last `compose` replaced a read by a loop counter."""
 
     def element(self, value: SSAValue) -> Expr | None:
         if value not in self._elements:
@@ -94,7 +92,6 @@ class Views:
 
     def compose(self, nest: Nest, loops: Shape) -> Nest:
         """The nest, reading through every view."""
-        self.fed_positions = False
 
         def rule(expr: Expr) -> Expr | None:
             if isinstance(expr, Read):
@@ -107,10 +104,11 @@ class Views:
 
     def _composed(self, read: Read, loops: Shape) -> Expr | None:
         element = self.element(read.tensor)
+        if element is None and all(index.is_linear for index in read.indices):
+            return None
         if element is not None:
             element = reindex([element], self._plain(read.indices, loops))[0]
             if not isinstance(element, Read):
-                self.fed_positions |= not is_uniform(element)
                 return element
         for candidate in (element, read):
             if (

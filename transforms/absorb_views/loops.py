@@ -42,6 +42,7 @@ class Loops:
         self.sizes = sizes
         self._shapes = shapes
         self._exprs = walk(*nest.roots)
+        self.has_gathers = any(isinstance(expr, Gather) for expr in self._exprs)
         self.whole: set[int] = set()
         """The loops of windows, and dynamic loops that have an offset or a stride."""
         accesses = [expr.indices for expr in self._exprs if isinstance(expr, Read)]

@@ -22,14 +22,15 @@ from layline.transforms.scalar_regions import Check, OpaqueOpError, read_block, 
 from layline.transforms.simplify_shapes import slices
 from layline.transforms.simplify_shapes.accesses import legal_indices
 from layline.transforms.simplify_shapes.polynomials import Shape, Size
-from layline.transforms.simplify_shapes.reshaping import Reshaper
+from layline.transforms.simplify_shapes.reshaping import Reshaper, has_encodings
 from layline.transforms.simplify_shapes.slices import Mixed, Slice, kept_dimensions
 
 
 def lower_rearrangements(block: Block, reshaper: Reshaper) -> None:
     lowering = _Lowering(reshaper)
     for op in list(block.ops):
-        if op.dialect_name() == "tensor" and (new := lowering.lower(op)) is not None:
+        is_lowered = op.name.startswith("tensor.") and not has_encodings(op)
+        if is_lowered and (new := lowering.lower(op)) is not None:
             (old,) = op.results
             old.replace_all_uses_with(reshaper.cast(new, tensor_type(old), op))
             reshaper.replaced.append(op)

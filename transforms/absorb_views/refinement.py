@@ -5,12 +5,13 @@ index, and splits both sides of each reshape until they agree. A second rebuilds
 factors. Splitting never reorders elements, so where two ops disagree, a reshape mends it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from xdsl.dialects import arith, tensor
+from xdsl.dialects.builtin import IndexType, IntegerType
 from xdsl.dialects.linalg.ops import GenericOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, Operation, OpResult, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.tensor_types import is_tensor, tensor_type
@@ -18,7 +19,7 @@ from layline.dialects.weights import constant_of
 from layline.transforms.absorb_views.composition import Views, is_uniform
 from layline.transforms.absorb_views.dimensions import Dimension, unify
 from layline.transforms.absorb_views.loops import Access, Loops, keep_outputs
-from layline.transforms.dead_code import has_no_effects
+from layline.transforms.dataflow import is_pure
 from layline.transforms.expressions import Accumulator, Expr, Read
 from layline.transforms.indexing import loop_indices
 from layline.transforms.nests import Nest, Output
@@ -27,21 +28,39 @@ from layline.transforms.simplify_shapes.bodies import simplify_body
 from layline.transforms.simplify_shapes.emitter import Emitter
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.polynomials import Shape, Size
-from layline.transforms.simplify_shapes.reshaping import Reshaper, is_reshape
+from layline.transforms.simplify_shapes.reshaping import Reshaper, has_encodings, is_reshape
 from layline.transforms.simplify_shapes.slices import Slice
 
 _AxisOp = tensor.PadOp | tensor.InsertSliceOp | nn.ScanOp
 """Ops that work along some dimensions and pass the others through."""
 
 
-def refine(block: Block, shapes: Shapes, emitter: Emitter) -> bool:
-    """Returns whether any gather became simpler."""
-    plan = _Plan(block, shapes)
+def refine(block: Block, shapes: Shapes, emitter: Emitter, chosen: Set[Operation]) -> None:
+    """Rewrites the chosen ops, and leaves the others as they are."""
+    plan = _Plan(block, shapes, {op for op in chosen if not has_encodings(op)})
     rebuilder = _Rebuilder(plan, shapes, emitter)
     for op in plan.ops:
         rebuilder.visit(op)
     rebuilder.erase_replaced()
-    return rebuilder.simplified_gathers
+
+
+def gathers_and_indices(block: Block) -> set[Operation]:
+    """The generics that gather, and the ops that lead up to their integer operands."""
+    found: set[Operation] = set()
+    for op in reversed(list(block.ops)):
+        gathers = isinstance(op, GenericOp) and any(
+            isinstance(inner, tensor.ExtractOp) for inner in op.body.block.ops
+        )
+        if gathers or op in found:
+            found.add(op)
+            found.update(
+                value.op
+                for value in op.operands
+                if isinstance(value, OpResult)
+                and is_tensor(value)
+                and isinstance(tensor_type(value).element_type, IntegerType | IndexType)
+            )
+    return found
 
 
 def _ignores_init(nest: Nest, output: int) -> bool:
@@ -65,8 +84,9 @@ def _passed_axes(op: Operation, shapes: Shapes) -> list[bool] | None:
 class _Plan:
     """Which ops are needed, and the factors of their loops or dimensions."""
 
-    def __init__(self, block: Block, shapes: Shapes) -> None:
+    def __init__(self, block: Block, shapes: Shapes, chosen: Set[Operation]) -> None:
         self._shapes = shapes
+        self.chosen = chosen
         self.ops = list(block.ops)
         self.dead: set[Operation] = set()
         self.loops: dict[Operation, Loops] = {}
@@ -78,7 +98,7 @@ class _Plan:
         """Tensors that are as cheap in any shape, so that their users need not agree on one."""
         self._find_needed()
         for op in self.ops:
-            if op not in self.dead:
+            if op in chosen and op not in self.dead:
                 self._tie(op)
 
     def _find_needed(self) -> None:
@@ -87,10 +107,10 @@ class _Plan:
             wanted = [result in needed for result in op.results]
             # Other ops stay for now: the emitter may yet compute sizes from their results.
             is_rebuilt = isinstance(op, GenericOp | _AxisOp) or is_reshape(op)
-            if is_rebuilt and not any(wanted) and has_no_effects(op):
+            if is_rebuilt and not any(wanted) and is_pure(op):
                 self.dead.add(op)
                 continue
-            nest = Nest.of(op)
+            nest = Nest.of(op) if op in self.chosen else None
             sizes = self._shapes.loop_sizes(op) if nest and isinstance(op, GenericOp) else None
             if nest is None or sizes is None:
                 needed.update(value for inner in op.walk() for value in inner.operands)
@@ -160,14 +180,13 @@ class _Rebuilder(Reshaper):
         super().__init__(shapes, emitter)
         self._plan = plan
         self._composed = Views(shapes)
-        self.simplified_gathers = False
 
     def visit(self, op: Operation) -> None:
         if op in self._plan.dead:
             self.replaced.append(op)
         elif op in self._plan.loops:
             self._generic(op, self._plan.loops[op])
-        elif is_reshape(op):
+        elif is_reshape(op) and op in self._plan.chosen:
             self.replace(op, op.operands[0])
         elif op in self._plan.dimensions and isinstance(op, _AxisOp):
             self._along_axes(op)
@@ -195,9 +214,8 @@ class _Rebuilder(Reshaper):
         )
         nest = self._with_fresh_inits(replace(nest, extents=self.extents(sizes)), sizes, op)
         nest = self._composed.compose(nest, sizes)
-        if self._composed.fed_positions and nest.gathers():
+        if loops.has_gathers:
             nest = simplify_body(nest, sizes, self.shapes)
-            self.simplified_gathers = True
         element = Views.element_of(nest)
         view = Views.as_transposition(element, len(sizes))
         if view and list(view.axes) == sorted(view.axes):

@@ -14,29 +14,16 @@ from xdsl.ir import Operation, SSAValue
 from layline.dialects import nn
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import constant_of
-from layline.transforms.expressions import Accumulator, Apply, Position, loops_used, walk
+from layline.transforms.dataflow import multiplied
+from layline.transforms.expressions import Position, loops_used, walk
 from layline.transforms.indexing import Indices, plain_loops
 from layline.transforms.nests import Nest
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.polynomials import Shape
+from layline.transforms.simplify_shapes.reshaping import has_encodings
 
 Pair = tuple[int, int]
 """An outer loop, and the inner loop that it is merged with."""
-
-_MULTIPLY_ADD = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
-
-
-def _factor_loops(nest: Nest) -> tuple[frozenset[int], ...] | None:
-    """The loops that each of the two multiplied operands uses, if the nest is a contraction."""
-    if not nest.reductions or len(nest.outputs) != 1:
-        return None
-    match nest.outputs[0].value:
-        case Apply(add, (Accumulator(), Apply() as term) | (Apply() as term, Accumulator())):
-            while term.name.startswith("arith.ext") and isinstance(term.operands[0], Apply):
-                term = term.operands[0]
-            if term.name == _MULTIPLY_ADD.get(add):
-                return tuple(map(loops_used, term.operands))
-    return None
 
 
 class Member(NamedTuple):
@@ -78,7 +65,7 @@ class Group:
         """None unless the op is a generic or a group of generics, with a reduction to merge."""
         ops = list(op.body.block.ops)[:-1] if isinstance(op, nn.FusedOp) else [op]
         generics = [inner for inner in ops if isinstance(inner, GenericOp)]
-        if not any(map(_reduces, generics)):
+        if not any(map(_reduces, generics)) or has_encodings(op):
             return None
         members: list[Member] = []
         for inner in ops:
@@ -96,10 +83,11 @@ class Group:
     def plan(self, is_spatial: Callable[[Operation, int], bool]) -> bool:
         """Chooses the merges, and says whether there are any."""
         for member in self.members:
-            if (factors := _factor_loops(member.nest)) is None:
+            if (factors := multiplied(member.nest)) is None:
                 continue
+            used_by_factors = [loops_used(factor) for factor in factors]
             roles = [
-                (loop in member.nest.reductions, *(loop in used for used in factors))
+                (loop in member.nest.reductions, *(loop in used for used in used_by_factors))
                 for loop in range(len(member.sizes))
             ]
             for pair in permutations(range(len(roles)), 2):

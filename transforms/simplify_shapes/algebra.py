@@ -48,6 +48,10 @@ class Algebra:
         self._at_least: dict[Size, int] = {}
         self._zero: dict[Size, bool] = {}
 
+    @property
+    def has_atoms(self) -> bool:
+        return self._count > 0
+
     def dimension(self, tensor: SSAValue, axis: int, position: int) -> Size:
         atom = self._atom("leaf", position)
         atom.value, atom.axis, atom.low, atom.is_size = tensor, axis, 0, True

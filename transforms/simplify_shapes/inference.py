@@ -1,6 +1,7 @@
 """Finds every size in a function, and the conditions on which its ops are valid."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -80,16 +81,21 @@ class Shapes:
         self._meanings: dict[SSAValue, Meaning] = {}
         self._shapes: dict[SSAValue, Shape] = {}
         self._checked_loops: set[object] = set()
+        self._postponed: list[Callable[[], None]] = []
         for argument in block.args:
             self._define_opaque(argument, 0)
         for position, op in enumerate(block.ops, 1):
             if not self._visit(op):
                 for result in op.results:
                     self._define_opaque(result, position)
+        for require in self._postponed:
+            require()
 
     def of(self, value: SSAValue) -> Shape:
         shape = self._shapes.get(value)
-        return shape_of(value) if shape is None else tuple(map(self.algebra.resolve, shape))
+        if shape is None:
+            shape = self._shapes[value] = shape_of(value)
+        return tuple(map(self.algebra.resolve, shape)) if self.algebra.has_atoms else shape
 
     def define(self, value: SSAValue, shape: Sequence[Size]) -> None:
         self._shapes[value] = tuple(shape)
@@ -384,8 +390,19 @@ class Shapes:
     def _require_unless_empty(
         self, op: Operation, larger: Size, smaller: Size, sizes: Sequence[Size], reason: str
     ) -> None:
+        if sizes:
+            # Later checks may yet show that nothing is empty, which makes this one simpler.
+            self._postponed.append(
+                partial(self._require_guarded, op, larger, smaller, sizes, reason)
+            )
+        else:
+            self._require(op, "sge", larger, smaller, reason)
+
+    def _require_guarded(
+        self, op: Operation, larger: Size, smaller: Size, sizes: Sequence[Size], reason: str
+    ) -> None:
         algebra = self.algebra
-        larger, smaller = algebra.resolve(larger), algebra.resolve(smaller)
+        larger, smaller, *sizes = map(algebra.resolve, (larger, smaller, *sizes))
         if algebra.compare("sge", larger, smaller) is True:
             return
         varying = dict.fromkeys(size for size in sizes if not algebra.nonnegative(size - 1))

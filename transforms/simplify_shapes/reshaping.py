@@ -13,6 +13,7 @@ from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
     ArrayAttr,
     IntegerAttr,
+    NoneAttr,
     TensorType,
     i64,
 )
@@ -20,6 +21,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects.tensor_types import shape_of, tensor_type
+from layline.dialects.upstream.tensor import ExpandShapeOp
 from layline.dialects.weights import Weight, constant_of, make_constant
 from layline.transforms.expressions import INDEX
 from layline.transforms.nests import Nest
@@ -49,8 +51,19 @@ def insert_before(new: _Op, user: Operation) -> _Op:
 def is_reshape(op: Operation) -> bool:
     """Whether the op's result is its first operand, in a shape that inference knows."""
     if isinstance(op, tensor.ReshapeOp):
-        return isinstance(op.shape.owner, tensor.FromElementsOp) or not shape_of(op.result)
-    return isinstance(op, tensor.CollapseShapeOp | tensor.ExpandShapeOp) or is_plain_cast(op)
+        known = isinstance(op.shape.owner, tensor.FromElementsOp) or not shape_of(op.result)
+    else:
+        known = isinstance(op, tensor.CollapseShapeOp | tensor.ExpandShapeOp) or is_plain_cast(op)
+    return known and not has_encodings(op)
+
+
+def has_encodings(op: Operation) -> bool:
+    """An encoding describes one shape, so the tensors of such an op must keep theirs."""
+    return any(
+        isinstance(type := value.type, TensorType) and not isinstance(type.encoding, NoneAttr)
+        for inner in (op.walk() if op.regions else (op,))
+        for value in (*inner.operands, *inner.results)
+    )
 
 
 def reshaped_weight(weight: Weight, shape: Sequence[int]) -> Weight:
@@ -122,6 +135,11 @@ class Reshaper:
         op = replace(nest, extents=self.extents(loops)).build(Builder(InsertPoint.before(user)))
         for result, output in zip(op.results, nest.outputs, strict=True):
             self.shapes.define(result, self.shapes.of(output.init))
+        # Loops that no operand spans take their sizes from a new, last input.
+        if op.inputs and isinstance(bounds := op.inputs[-1].owner, tensor.EmptyOp):
+            sizes = iter(self.sizes(bounds.dynamic_sizes))
+            static = shape_of(bounds.tensor)
+            self.shapes.define(bounds.tensor, [n if n >= 0 else next(sizes) for n in static])
         return list(op.results)
 
     def padded(
@@ -162,7 +180,9 @@ class Reshaper:
         if self.shapes.of(origin) == shape:
             return self.cast(origin, type_with_shape(origin, shape), user)
         if (origin, shape) not in self._views:
-            self._views[origin, shape] = self.reshape(origin, shape, user)
+            self._views[origin, shape] = view = self.reshape(origin, shape, user)
+            if view is not origin:
+                self._origins[view] = origin
         return self._views[origin, shape]
 
     def cast(self, value: SSAValue, type: TensorType, user: Operation) -> SSAValue:
@@ -209,7 +229,7 @@ class Reshaper:
         value = self.cast(value, self._merged_type(value, shape, wanted), user)
         if len(groups) < len(shape):
             sizes = self.dynamic_sizes(shape)
-            op = tensor.ExpandShapeOp(value, sizes, _reassociation(wanted), type.get_shape(), type)
+            op = ExpandShapeOp(value, sizes, _reassociation(wanted), type.get_shape(), type)
             value = self.define(op, shape, user)
         return value
 

@@ -16,6 +16,7 @@ from layline.transforms.simplify_shapes.emitter import Emitter
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.reshaping import (
     Reshaper,
+    has_encodings,
     insert_before,
     is_reshape,
     type_with_shape,
@@ -89,6 +90,8 @@ class _Rewriter(Reshaper):
             self.restore_operands(op)
 
     def _tensor(self, value: SSAValue, user: Operation) -> SSAValue:
+        if self.origin(value) is value and not self.shapes.algebra.has_atoms:
+            return value
         return self.view(value, self.shapes.of(value), user)
 
     def _scalar(self, op: Operation) -> None:
@@ -124,7 +127,7 @@ class _Rewriter(Reshaper):
 
     def _rebuild(self, op: Operation) -> bool:
         """Restates a tensor op with every size that turned out to be constant in its type."""
-        if len(op.results) != 1:
+        if len(op.results) != 1 or has_encodings(op):
             return False
         (result,) = op.results
         shape = self.shapes.of(result)
@@ -149,7 +152,8 @@ class _Rewriter(Reshaper):
             case tensor.ConcatOp():
                 new = tensor.ConcatOp([self._tensor(part, op) for part in op.inputs], op.dim, type)
             case tensor.PadOp():
-                self.restore_operands(op)
+                for inner in op.region.block.ops:
+                    self.restore_operands(inner, op)
                 low, high = map(self.sizes, slices.pad_amounts(op))
                 self.replace(op, self.padded(op, self._tensor(op.source, op), low, high))
                 return True
@@ -169,15 +173,17 @@ class _Rewriter(Reshaper):
                 and (size := self.shapes.dimension(inner)) is not None
             ):
                 Rewriter.replace_op(inner, [], [self.emitter.value(size)])
+                continue
             uses_indices |= isinstance(inner, tensor.ExtractOp | IndexOp | cf.AssertOp)
             if isinstance(inner, tensor.ExtractOp):
                 inner.operands[0] = self._tensor(inner.tensor, op)
-            elif inner.regions or inner.dialect_name() not in ("arith", "math", "linalg"):
+            elif not inner.name.startswith(("arith.", "math.", "linalg.yield")):
                 self.restore_operands(inner, op)
+        changed = False
         for position, operand in enumerate(op.operands):
             if is_tensor(operand) and (view := self._tensor(operand, op)) is not operand:
-                op.operands[position] = view
-        if any(a.type != b.type for a, b in zip(op.results, op.outputs, strict=True)):
+                op.operands[position], changed = view, True
+        if changed and tuple(op.result_types) != tuple(init.type for init in op.outputs):
             op = self._retyped(op)
         if uses_indices:
             self._simplify_body(op)
