@@ -216,7 +216,7 @@ def weight_attr(weight: Weight, type: ShapedType) -> WeightAttr:
 
 def dense_attr(array: np.ndarray, type: ShapedType) -> DenseIntOrFPElementsAttr:
     stored = -array.astype(np.int8) if array.dtype == np.bool_ else array
-    return DenseIntOrFPElementsAttr(cast(TensorType, type), BytesAttr(stored.tobytes()))
+    return DenseIntOrFPElementsAttr(cast(Any, type), BytesAttr(stored.tobytes()))
 
 
 def constant_of(value: SSAValue) -> Weight | None:

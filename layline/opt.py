@@ -152,8 +152,14 @@ class OptMain(xDSLOptMain):
                 start = time.perf_counter()
                 try:
                     stage.apply(self.ctx, prog)
-                except DiagnosticException as error:
-                    raise LaylineError(f"{stage.name}: {error}", Location(self.name)) from None
+                except (LaylineError, ShrinkException):
+                    raise
+                except Exception as error:
+                    # Other people's passes refuse input with all kinds of exception.
+                    if stage.name in plugin.PASSES and not isinstance(error, DiagnosticException):
+                        raise
+                    message = f"{stage.name} failed: {str(error) or type(error).__name__}"
+                    raise LaylineError(message, Location(self.name)) from None
                 if self.args.time_passes:
                     _log(f"Pass {stage.name} took {time.perf_counter() - start:.6f} seconds")
                 names = {stage.name, whole.name} if stage is stages[-1] else {stage.name}

@@ -1,6 +1,7 @@
 """Prints IR that reads back exactly, with its weights inside the text or in a file beside it."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from xdsl.dialects.builtin import (
     FusedLoc,
     ShapedType,
 )
-from xdsl.ir import Attribute, Operation
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.printer import Printer
 from xdsl.syntax_printer import SyntaxPrinter
 
@@ -52,6 +53,12 @@ class _Printer(Printer):
         self.resources: dict[str, Callable[[], np.ndarray]] = {}
         self.resource_bytes = 0
         self._names: dict[str, str] = {}
+
+    def print_ssa_value(self, value: SSAValue) -> str:
+        # xDSL numbers repeated names, so it would print a second %a and a first %a_1 alike.
+        if (hint := value.name_hint) and hint[-1].isdigit():
+            value.name_hint = re.sub(r"(_\d+)+$", "", hint) or None
+        return super().print_ssa_value(value)
 
     def print_attribute(self, attribute: Attribute) -> None:
         if isinstance(attribute, DenseIntOrFPElementsAttr | DenseResourceAttr):

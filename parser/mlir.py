@@ -30,7 +30,8 @@ from xdsl.utils.mlir_lexer import MLIRTokenKind as Kind
 
 from layline.dialects.diagnostics import SourceFile
 from layline.dialects.element_types import has_dtype
-from layline.dialects.upstream.named import PoolingOp
+from layline.dialects.upstream.named import NamedOp
+from layline.dialects.upstream.structured import reconcile_body
 from layline.dialects.upstream.verifier import describe_failure
 from layline.dialects.weights import ParsedHandle, Weight, dense_attr, weight_attr
 from layline.errors import LaylineError
@@ -76,11 +77,13 @@ class MlirParser(Parser):
         self.resources: dict[str, ParsedHandle] = {}
         self._text = text
         self._file = SourceFile(name)
-        self._file.text = "\n" * (first_line - 1) + text.partition("\n{-#")[0]
+        blobs = text.find("\n{-#")  # No op stands there, so that text need not be kept.
+        self._file.text = "\n" * (first_line - 1) + (text if blobs < 0 else text[:blobs])
         self._file_attr = StringAttr(self._file)
-        self._counted = (0, first_line)  # The last position whose line was counted, and that line.
+        self._counted = (0, first_line, 0)  # A position, its line, and where that line starts.
         self._remembered: dict[tuple[re.Pattern[str], str], Any] = {}
         self._forward_uses: dict[str, Span] = {}
+        self._early_locations: dict[str, LocationAttr] = {}
         self._depth = 0
         self._op_start = 0
         self._op_name = ""
@@ -109,7 +112,7 @@ class MlirParser(Parser):
             if error.msg.startswith("values used but not defined"):
                 span = self._forward_uses[next(iter(self.forward_ssa_references))]
                 self.raise_error(f"use of undefined value {span.text}", span)
-            if error.msg == "Could not parse entire input!":
+            if error.msg in ("Could not parse entire input!", " in block definition"):
                 self.raise_error("expected an operation")
             raise
 
@@ -120,7 +123,8 @@ class MlirParser(Parser):
         end = self._text.find("\n", start)
         quoted = self._text[start : end if end >= 0 else None]
         location = self._file.location(line, column)._replace(source_line=quoted)
-        return LaylineError(" ".join(message.split())[:1000], location)
+        message = " ".join(message.split())[:1000]
+        return LaylineError(re.sub("^[A-Z](?=[a-z])", lambda m: m[0].lower(), message), location)
 
     # Tokens: the same as xDSL's methods, without their chains of calls.
 
@@ -255,12 +259,16 @@ class MlirParser(Parser):
     # Locations.
 
     def _line_and_column(self, position: int) -> tuple[int, int]:
-        counted, line = self._counted
-        line += self._text.count("\n", counted, position) - self._text.count(
-            "\n", position, counted
-        )
-        self._counted = (position, line)
-        return line, position - self._text.rfind("\n", 0, position)
+        """Counts on from the last position asked for, which is nearly always just behind."""
+        counted, line, line_start = self._counted
+        if position < counted:
+            line -= self._text.count("\n", position, counted)
+            line_start = self._text.rfind("\n", 0, position) + 1
+        elif breaks := self._text.count("\n", counted, position):
+            line += breaks
+            line_start = self._text.rfind("\n", counted, position) + 1
+        self._counted = (position, line, line_start)
+        return line, position - line_start + 1
 
     def _place(self, position: int) -> FileLineColLoc:
         line, column = (_unchecked(IntAttr, data=n) for n in self._line_and_column(position))
@@ -276,10 +284,6 @@ class MlirParser(Parser):
     @cached_property
     def _location_aliases(self) -> dict[str, int]:
         return {match[1]: match.end() for match in _LOCATION_ALIAS.finditer(self._text)}
-
-    @cached_property
-    def _early_locations(self) -> dict[str, LocationAttr]:
-        return {}
 
     def _parse_location(self) -> LocationAttr:
         """Adds aliases that are defined further down, ranges, and fused locations' metadata."""
@@ -339,10 +343,7 @@ class MlirParser(Parser):
 
     def _parse_generic_operation(self, op_type: type[Operation]) -> Operation:
         op = super()._parse_generic_operation(op_type)
-        if isinstance(op, PoolingOp) and len(op.operands) == 3 and op.regions:
-            op.detach_region(0).erase()  # Stock xDSL prints a wrong body for max pooling.
-            op.add_region(op.implied_body(op.operands, op.properties))
-        return op
+        return reconcile_body(op) if isinstance(op, NamedOp) else op
 
     def parse_optional_region(
         self, arguments: Sequence[Parser.Argument] | None = None

@@ -1,12 +1,14 @@
 """linalg.generic and the ops that spell out their dimensions: transpose, broadcast, reduce, map."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from itertools import islice
 from typing import NamedTuple, Self, cast
 
 from xdsl.dialects.builtin import (
     AffineMapAttr,
     ArrayAttr,
     DenseArrayBase,
+    IntegerAttr,
     ShapedType,
     StringAttr,
     TensorType,
@@ -34,7 +36,7 @@ from layline.dialects.element_types import scalar_type
 from layline.dialects.upstream import definitions, loops, named
 from layline.dialects.upstream.definitions import integers, require, shape_of, tensor_types
 
-_ITERATORS = {kind.value: IteratorTypeAttr(kind) for kind in IteratorType}
+_ITERATORS = {str(kind): IteratorTypeAttr(kind) for kind in IteratorType}
 
 
 class GenericOp(stock.GenericOp):
@@ -241,6 +243,7 @@ class IndexOp(stock.IndexOp):
     def verify_(self) -> None:
         require(not self.operands and len(self.results) == 1, "must only return an index")
         require(self.result.type.name == "index", "must return an index")
+        require(isinstance(self.properties.get("dim"), IntegerAttr), "needs an integer dim")
         parent = self.parent_op()
         require(isinstance(parent, LinalgStructuredOperation | MapOp), "must be in a linalg op")
         count = structure_maps(cast(Operation, parent)).data[0].data.num_dims
@@ -271,20 +274,52 @@ class Structure(NamedTuple):
     """A new region, which takes an element of every operand."""
 
 
-def structure_of(op: Operation) -> Structure:
-    """The meaning of a structured op, whether its class is one of ours or xDSL's."""
+def structure_of(op: Operation, take_body: bool = False) -> Structure:
+    """The meaning of a structured op, whether its class is one of ours or xDSL's. For an op
+    about to be erased, `take_body` saves a copy."""
     operands, maps = tuple(op.operands), structure_maps(op)
-    if isinstance(op, stock.GenericOp):
-        return Structure(op.inputs, op.outputs, maps, op.iterator_types, op.body.clone())
     if op.name in named.BY_NAME and not isinstance(op, named.NamedOp):  # Its body may be wrong.
         body = named.BY_NAME[op.name].implied_body(operands, op.attributes | op.properties)
     else:
-        body = op.regions[0].clone()
+        body = op.detach_region(0) if take_body else op.regions[0].clone()
+    if isinstance(op, stock.GenericOp):
+        return Structure(op.inputs, op.outputs, maps, op.iterator_types, body)
     if len(body.block.args) < len(operands):
         body.block.insert_arg(scalar_type(operands[-1].type), len(body.block.args))
     split = len(operands) // 2 if op.name == "linalg.reduce" else len(operands) - 1
     iterators = loops.iterators_for(maps.data[-1].data)
     return Structure(operands[:split], operands[split:], maps, iterators, body)
+
+
+def _formula(block: Block) -> Hashable:
+    """What a body computes, whatever its flags and the order of commutative operands."""
+    terms: dict[SSAValue, Hashable] = {argument: argument.index for argument in block.args}
+    term: Hashable = None
+    for op in islice(block.ops, 20):  # No named op has a longer body.
+        operands = tuple(terms.get(operand) for operand in op.operands)
+        commutes = op.name.startswith(("arith.add", "arith.mul", "arith.max", "arith.min"))
+        key = frozenset(operands) if commutes else operands
+        term = op.name, key, op.result_types, op.properties.get("value")
+        terms.update(dict.fromkeys(op.results, term))
+    return term
+
+
+def reconcile_body(op: named.NamedOp) -> Operation:
+    """Generic form spells out a named op's body, which custom form would drop. So an op whose
+    body says something other than its name becomes a linalg.generic."""
+    op.verify_()
+    implied = op.implied_body(op.operands, op.properties)
+    if _formula(op.body.block) == _formula(implied.block):
+        return op
+    written = op.detach_region(0)
+    if isinstance(op, named.PoolingOp) and written.block.args[-1].first_use is None:
+        op.add_region(implied)  # Stock xDSL prints max pooling without its accumulator.
+        return op
+    maps, iterators = op.get_indexing_maps(), op.get_iterator_types().data
+    generic = GenericOp(op.inputs, op.outputs, written, maps, iterators, op.result_types)
+    generic.location, generic.attributes = op.location, op.attributes
+    op.erase()
+    return generic
 
 
 OPS = [GenericOp, TransposeOp, BroadcastOp, ReduceOp, MapOp, IndexOp]

@@ -3,7 +3,9 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.dialects.builtin import FunctionType, ModuleOp, SymbolRefAttr
+from xdsl.dialects.func import CallOp, FuncOp
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.irdl.dominance import DominanceInfo
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
@@ -45,6 +47,7 @@ class _Verifier:
     def __init__(self) -> None:
         self.visible = set[SSAValue]()
         self.verified = set[Hashable]()
+        self.signatures: dict[Operation, dict[str, Attribute | None]] = {}
 
     def check_op(self, op: Operation) -> None:
         for number, operand in enumerate(op._operands):
@@ -69,12 +72,33 @@ class _Verifier:
             if key in self.verified and not op._successors:
                 return
             self.verified.add(key)
+        elif isinstance(op, CallOp) and self.is_sound_call(op):
+            return
         with _blaming(op):
             if op._successors:
                 op.verify(verify_nested_ops=False)
             _CORRECTED.get(type(op), type(op)).verify_(op)  # pyright: ignore[reportArgumentType]
             if check := tensor.CHECKS.get(op.name):
                 check(op)
+
+    def is_sound_call(self, call: CallOp) -> bool:
+        """A short cut, since xDSL searches the whole module at each call."""
+        module = call.parent_op()
+        while module is not None and not isinstance(module, ModuleOp):
+            module = module.parent_op()
+        callee = call.properties.get("callee")
+        if module is None or not isinstance(callee, SymbolRefAttr) or len(call.properties) > 1:
+            return False
+        if module not in self.signatures:
+            self.signatures[module] = {
+                getattr(op.properties.get("sym_name"), "data", ""): op.properties.get(
+                    "function_type"
+                )
+                for op in module.regions[0].blocks[0].ops
+                if isinstance(op, FuncOp)
+            }
+        signature = FunctionType.from_lists(call.operand_types, call.result_types)
+        return self.signatures[module].get(callee.string_value()) == signature
 
     def check_region(self, parent: Operation, region: Region) -> None:
         blocks = list(region.blocks)

@@ -144,6 +144,18 @@ def test_large_weights_are_saved_beside_the_text(tmp_path, monkeypatch, dtype):
         constants(layline.parse(path))
 
 
+def test_a_named_op_with_another_body_keeps_its_meaning():
+    text = to_text(layline.parse(MODELS / "jax_mlp.mlir"), printing.Style(generic=True))
+    assert "linalg.matmul" in to_text(layline.parse(text))
+    altered = to_text(layline.parse(text.replace('"arith.mulf"', '"arith.divf"')))
+    assert "linalg.matmul" not in altered
+
+
+def test_similar_names_print_apart():
+    text = to_text(layline.parse("func.func @f(%a: f32, %a_7: f32, %a_1_2: f32) { return }"))
+    assert "%a: f32, %a_1: f32, %a_2: f32" in text
+
+
 def test_bom_and_crlf(tmp_path):
     path = tmp_path / "mlp.mlir"
     path.write_bytes(b"\xef\xbb\xbf" + (MODELS / "mlp.mlir").read_bytes().replace(b"\n", b"\r\n"))
@@ -178,6 +190,8 @@ def test_an_error_quotes_the_line_and_notes_the_origin():
         ("%a = arith.negf %b : f32\n%b = arith.constant 1.0 : f32", "where it is not defined"),
         ("%a = arith.negf %a : f32", "where it is not defined"),
         ("%a = arith.negf %b : f32", "use of undefined value %b"),
+        ("func.func @f() { %a = call @f() : () -> f32 return }", "number of results"),
+        ("func.func @f() { call @g() : () -> () return }", "could not be found"),
         ("%a = torch.aten.relu %b", "op 'torch.aten.relu' is not supported"),
         ("%c = arith.constant dense<[1.0]> : tensor<2xf32>", "does not have the shape [2]"),
         ("%c = arith.constant dense<[[1, 2], [3], [4]]> : tensor<2x2xi8>", "have the shape"),

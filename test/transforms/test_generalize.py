@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import MODEL_CASES, apply_passes, assert_close, evaluate, load_case
+from support import MODELS, apply_passes, assert_close, evaluate, load_case
 
 import layline
 from layline.reading import to_text, verify
@@ -30,14 +30,13 @@ def run(arguments, body, result, *inputs):
     return value
 
 
-@pytest.mark.parametrize(("model", "data"), MODEL_CASES, ids=lambda path: path.name)
-def test_models(model, data):
-    inputs, expected = load_case(data)
-    text = generalized(model)
+@pytest.mark.parametrize("model", ["depthwise_pool", "jax_attention", "llama_block", "unet"])
+def test_models(model):
+    inputs, expected = load_case(model)
+    text = generalized(MODELS / f"{model}.mlir")
     names = {op.name for op in layline.parse(text).walk() if op.name.startswith("linalg.")}
     assert names <= {"linalg.generic", "linalg.yield", "linalg.index"}
-    if "bf16" not in model.name:
-        assert_close(evaluate(text, inputs), expected)
+    assert_close(evaluate(text, inputs), expected)
 
 
 def test_arithmetic_on_tensors():
@@ -164,7 +163,7 @@ def test_rounding_modes(mode, steps):
 
 def test_calls_that_double_at_each_level_are_refused():
     levels = [
-        f"func.func @f{n}() {{ call @f{n + 1}() : () -> ()\n call @f{n + 1}() : () -> ()\n return }}"
+        f"func.func @f{n}() {{" + f" call @f{n + 1}() : () -> ()" * 2 + " return }"
         for n in range(40)
     ]
     with pytest.raises(layline.LaylineError, match="once inlined"):

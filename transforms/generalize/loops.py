@@ -32,7 +32,7 @@ class GeneralizeNamedOp(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if not op.regions or op.name == GenericOp.name or not is_structured(op):
             return
-        inputs, outputs, maps, iterators, body = structure_of(op)
+        inputs, outputs, maps, iterators, body = structure_of(op, take_body=True)
         generic = GenericOp(inputs, outputs, body, maps, iterators.data, op.result_types)
         generic.attributes = {k: v for k, v in op.attributes.items() if not k.startswith("linalg.")}
         replace(rewriter, op, [generic], generic.res)

@@ -1,6 +1,5 @@
 """Scalar ops that plain arith can express."""
 
-from functools import reduce
 from typing import Any, cast
 
 from xdsl.dialects import arith, math
@@ -36,7 +35,10 @@ def _affine(op: Any) -> Values:
         return _AFFINE_OPS[expr.kind](a, b).result
 
     pick = arith.MaxSIOp if op.name == "affine.max" else arith.MinSIOp
-    return [reduce(lambda a, b: pick(a, b).result, [value(expr) for expr in map.results])]
+    result, *others = [value(expr) for expr in map.results]
+    for other in others:
+        result = pick(result, other).result
+    return [result]
 
 
 def _has_rounding_mode(op: Operation) -> bool:
