@@ -26,6 +26,7 @@ DIALECTS = _lazy(
 
 PASSES = _lazy(
     {
+        "layline-pin-encodings": "transforms.pin_encodings:PinEncodingsPass",
         "layline-generalize": "transforms.generalize:GeneralizePass",
         "layline-simplify-shapes": "transforms.simplify_shapes:SimplifyShapesPass",
         "layline-absorb-views": "transforms.absorb_views:AbsorbViewsPass",
@@ -38,8 +39,8 @@ PASSES = _lazy(
         "layline-bufferize": "transforms.bufferize:BufferizePass",
         "layline-plan-memory": "transforms.plan_memory:PlanMemoryPass",
         "layline-cpu-schedule": "targets.cpu.schedule:SchedulePass",
-        "layline-simplify": "pipelines:SimplifyPipeline",
-        "layline-to-cpu": "pipelines:CpuPipeline",
+        "layline-simplify": "transforms.pipelines:SimplifyPipeline",
+        "layline-to-cpu": "targets.cpu.target:CpuPipeline",
     }
 )
 

@@ -85,10 +85,10 @@ class Affine:
     @property
     def loop(self) -> int | None:
         """The loop, if this index is just one loop's counter."""
-        match self.terms:
-            case ((int(loop), 1),) if not self.constant:
-                return loop
-        return None
+        if len(self.terms) != 1 or self.constant:
+            return None
+        atom, coefficient = self.terms[0]
+        return atom if coefficient == 1 and isinstance(atom, int) else None
 
     @property
     def loops(self) -> frozenset[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -72,6 +73,7 @@ class Layout:
         return Layout(tuple(map(Factor, dims)))
 
     @staticmethod
+    @cache
     def row_major(rank: int) -> Layout:
         return Layout.ordered(range(rank))
 
@@ -89,7 +91,7 @@ class Layout:
         padding = (self.padding[dims.index(dim)] for dim in range(len(self.padding)))
         return replace(self, factors=tuple(factors), padding=tuple(padding))
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return max((factor.dim for factor in self.factors), default=-1) + 1
 
@@ -99,8 +101,12 @@ class Layout:
 
     def digits(self, dim: int) -> list[Factor]:
         """The factors of a dimension, most significant first."""
-        own = (factor for factor in self.factors if factor.dim == dim)
-        return sorted(own, key=lambda f: (-f.divisor, f.size is not None, f.size == 1))
+        return self._digits[dim]
+
+    @cached_property
+    def _digits(self) -> list[list[Factor]]:
+        ordered = sorted(self.factors, key=lambda f: (-f.divisor, f.size is not None, f.size == 1))
+        return [[factor for factor in ordered if factor.dim == dim] for dim in range(self.rank)]
 
     def margins(self, dim: int) -> tuple[int, int]:
         return self.padding[dim] if self.padding else (0, 0)

@@ -18,6 +18,10 @@ class YieldOp(AbstractYieldOperation[Attribute]):
     traits = traits_def(IsTerminator(), Pure())
 
 
+def _without_layout(type: Attribute) -> Attribute:
+    return TensorType(type.element_type, type.shape.data) if isinstance(type, TensorType) else type
+
+
 def verify_region(
     region: Region, arguments: Sequence[Attribute], results: Sequence[Attribute]
 ) -> None:
@@ -27,7 +31,9 @@ def verify_region(
     if tuple(region.block.arg_types) != tuple(arguments):
         raise VerifyException(f"the region must take {listed(arguments)}")
     terminator = region.block.last_op
-    if not isinstance(terminator, YieldOp) or tuple(terminator.operand_types) != tuple(results):
+    if not isinstance(terminator, YieldOp) or (
+        list(map(_without_layout, terminator.operand_types)) != list(map(_without_layout, results))
+    ):
         raise VerifyException(f"the region must end in an nn.yield of {listed(results)}")
 
 

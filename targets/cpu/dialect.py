@@ -1,0 +1,198 @@
+"""The `cpu` dialect: kernels, each with the schedule that its machine code follows.
+
+A kernel's body says what it computes, on tensors with layouts. Loops are numbered from the
+result's first dimension on. A schedule may change the speed, and never the result.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+from xdsl.dialects.builtin import (
+    DictionaryAttr,
+    IntegerAttr,
+    StringAttr,
+    SymbolNameConstraint,
+    i64,
+)
+from xdsl.dialects.utils import AbstractYieldOperation, parse_func_op_like
+from xdsl.ir import Attribute, Dialect, Region
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+)
+from xdsl.parser import Parser
+from xdsl.printer import Printer
+from xdsl.traits import IsolatedFromAbove, IsTerminator, SymbolOpInterface
+from xdsl.utils.exceptions import VerifyException
+
+MACHINE = "cpu.machine"
+"""The module attribute that names the machine for which the kernels were scheduled."""
+
+GEMM_KINDS = ("standard", "initial", "ending", "intermediate")
+"""Indexed by whether the result is in panels, plus two if the broadcast operand is."""
+
+_MAX_TILE_SIDE = 32
+
+
+class LoopSchedule(NamedTuple):
+    vector_loop: int | None = None
+    """Runs across vector lanes. Without one, folds may use the lanes instead."""
+    tile_loop: int | None = None
+    """Reads that are contiguous along this loop are transposed in registers."""
+    parallel_loop: int | None = None
+
+
+class GemmSchedule(NamedTuple):
+    column_loop: int
+    rows: int
+    vectors: int
+    """The register tile is `rows` by `vectors` registers."""
+    depth: int
+    """How much of the sum is taken at a time."""
+
+
+class AttentionSchedule(NamedTuple):
+    rows: int
+    vectors: int
+    keys: int
+    """How many scores of a row exist at a time."""
+
+
+Schedule = LoopSchedule | GemmSchedule | AttentionSchedule
+
+
+@irdl_op_definition
+class ReturnOp(AbstractYieldOperation[Attribute]):
+    name = "cpu.return"
+    traits = traits_def(IsTerminator())
+
+
+class KernelOp(IRDLOperation):
+    """`parts` is the most threads that are worth waking for it."""
+
+    SCHEDULE: ClassVar[Any]
+
+    sym_name = prop_def(SymbolNameConstraint())
+    settings = prop_def(DictionaryAttr)
+    body = region_def("single_block")
+    traits = traits_def(IsolatedFromAbove(), SymbolOpInterface())
+
+    @classmethod
+    def of(
+        cls, name: str, body: Region, schedule: Schedule, parts: int, **extra: Attribute
+    ) -> Self:
+        numbers = {**schedule._asdict(), "parts": parts}
+        settings = {key: IntegerAttr(n, i64) for key, n in numbers.items() if n is not None}
+        properties = {"sym_name": StringAttr(name), "settings": DictionaryAttr(settings), **extra}
+        return cls.create(properties=properties, regions=[body])
+
+    def numbers(self) -> dict[str, int]:
+        items = self.settings.data.items()
+        return {key: attr.value.data for key, attr in items if isinstance(attr, IntegerAttr)}
+
+    @property
+    def max_parts(self) -> int:
+        return self.numbers().get("parts", 1)
+
+    @property
+    def schedule(self) -> Any:
+        return self.SCHEDULE(**{key: n for key, n in self.numbers().items() if key != "parts"})
+
+    def verify_(self) -> None:
+        numbers, fields = self.numbers(), self.SCHEDULE._fields
+        for key in self.settings.data:
+            if key not in (*fields, "parts"):
+                raise VerifyException(
+                    f"unknown setting '{key}'; expected {', '.join(fields)} or parts"
+                )
+            lowest = 0 if key.endswith("loop") else 1
+            highest = _MAX_TILE_SIDE if key in ("rows", "vectors") else 1 << 20
+            if not lowest <= numbers.get(key, -1) <= highest:
+                raise VerifyException(f"'{key}' must be an integer from {lowest} to {highest}")
+        for key in fields:
+            if key not in numbers and key not in self.SCHEDULE._field_defaults:
+                raise VerifyException(f"the setting '{key}' is missing")
+        if not isinstance(self.body.block.last_op, ReturnOp):
+            raise VerifyException("the body must end in cpu.return")
+
+    @classmethod
+    def parse(cls, parser: Parser) -> Self:
+        def parse_setting() -> tuple[str, Attribute]:
+            key = parser.parse_identifier()
+            parser.parse_punctuation("=")
+            return key, IntegerAttr(parser.parse_integer(False), i64)
+
+        kind = parser.parse_optional_identifier()
+        settings = parser.parse_comma_separated_list(parser.Delimiter.ANGLE, parse_setting)
+        name, _, _, body, attributes, *_ = parse_func_op_like(parser, reserved_attr_names=())
+        properties = {"sym_name": StringAttr(name), "settings": DictionaryAttr(dict(settings))}
+        if kind is not None:
+            properties["kind"] = StringAttr(kind)
+        extra = attributes.data if attributes else {}
+        return cls.create(properties=properties, attributes=extra, regions=[body])
+
+    def print(self, printer: Printer) -> None:
+        if isinstance(kind := self.properties.get("kind"), StringAttr):
+            printer.print_string(f" {kind.data}")
+        settings = ", ".join(f"{key} = {number}" for key, number in self.numbers().items())
+        printer.print_string(f" <{settings}> ")
+        printer.print_symbol_name(self.sym_name.data)
+        with printer.in_parens():
+            printer.print_list(self.body.block.args, printer.print_block_argument)
+        printer.print_op_attributes(self.attributes, print_keyword=True)
+        printer.print_string(" ")
+        printer.print_region(self.body, print_entry_block_args=False)
+
+
+@irdl_op_definition
+class LoopsOp(KernelOp):
+    """A vectorised loop nest, which can run any compute op.
+
+    cpu.loops <vector_loop = 1, parallel_loop = 0, parts = 8> @relu(%x: tensor<64x64xf32>) {
+      %y = linalg.generic ...
+      cpu.return %y : tensor<64x64xf32>
+    }
+    """
+
+    name = "cpu.loops"
+    SCHEDULE: ClassVar[Any] = LoopSchedule
+
+
+@irdl_op_definition
+class GemmOp(KernelOp):
+    """A contraction or convolution on the microkernel, with its epilogue in the store.
+
+    The kind is LP-GEMM's: `initial` reads a standard layout and stores panels, `intermediate`
+    goes from panels to panels, `ending` from panels to a standard layout, and `standard` uses
+    none. It names what the layouts already say.
+
+    cpu.gemm initial <column_loop = 1, rows = 6, vectors = 4, depth = 1024> @layer(...) { ... }
+    """
+
+    name = "cpu.gemm"
+    SCHEDULE: ClassVar[Any] = GemmSchedule
+    kind = opt_prop_def(StringAttr)
+
+    def verify_(self) -> None:
+        super().verify_()
+        if self.kind is not None and self.kind.data not in GEMM_KINDS:
+            raise VerifyException(f"the kind must be one of {', '.join(GEMM_KINDS)}")
+
+
+@irdl_op_definition
+class AttentionOp(KernelOp):
+    """An `nn.attention` that takes its keys a block at a time, and never stores the scores.
+
+    cpu.attention <rows = 6, vectors = 4, keys = 512> @heads(...) { ... }
+    """
+
+    name = "cpu.attention"
+    SCHEDULE: ClassVar[Any] = AttentionSchedule
+
+
+Cpu = Dialect("cpu", [AttentionOp, GemmOp, LoopsOp, ReturnOp])

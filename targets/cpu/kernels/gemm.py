@@ -1,0 +1,278 @@
+"""The generator for `cpu.gemm`: the loops around the microkernel, and its epilogue.
+
+for each batch point, block of rows and panel of columns:   # shared between the parts
+  for each stretch of the sum:        # this much of the panel stays in L2
+    for each tile of rows:
+      microkernel, while prefetching the next stretch
+      the last stretch applies the epilogue and stores; earlier ones keep partial sums
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from xdsl.dialects.builtin import AnyFloat
+
+from layline.targets.cpu.dialect import GemmSchedule
+from layline.targets.cpu.kernels.frame import Frame
+from layline.targets.cpu.kernels.microkernel import (
+    Microkernel,
+    Prefetch,
+    Source,
+    Steps,
+    Tile,
+    column_masks,
+    source_at,
+    steps_of,
+    trips_within,
+)
+from layline.targets.cpu.kernels.scope import Lanes, Scope
+from layline.targets.cpu.llvm import arithmetic
+from layline.targets.cpu.llvm.builder import Index
+from layline.targets.cpu.llvm.types import I8, Value, bytes_of
+from layline.targets.cpu.plans.products import (
+    BLOCK_TILES,
+    Level,
+    Product,
+    batch_loops,
+    epilogue_cycles,
+)
+from layline.transforms.expressions import Constant
+
+_MAX_PARTIAL_BYTES = 256 << 10  # Of stack.
+_INLINE_EPILOGUE_CYCLES = 6  # A costlier epilogue runs as a loop over rows, to keep code small.
+_STREAM_AHEAD = 2048  # Bytes, when each vector is used by one tile only.
+
+
+def emit_gemm(frame: Frame, product: Product, levels: list[Level], schedule: GemmSchedule) -> None:
+    if not frame.return_if_empty(product.placed.formula):
+        _Gemm(frame, product, levels, schedule).emit()
+
+
+class _Gemm:
+    def __init__(
+        self, frame: Frame, product: Product, levels: list[Level], schedule: GemmSchedule
+    ) -> None:
+        self.frame, self.b = frame, frame.b
+        self.product, self.formula = product, product.placed.formula
+        self.schedule = schedule
+        self.fold = self.formula.folds[0]
+        self.width = schedule.vectors * product.lanes
+        self.origin = dict.fromkeys(product.depth, 0)
+        self.sums = [steps_of(frame, product, level) for level in levels]
+        self.row_count = frame.size(self.formula, *product.rows)
+        self.columns = frame.size(self.formula, product.column)
+        tile_bytes = schedule.rows * self.width * bytes_of(self.fold.type)
+        self.block_tiles = max(1, min(BLOCK_TILES, _MAX_PARTIAL_BYTES // tile_bytes))
+        # The first `taller` tiles have one row more than the rest.
+        self.tiles = self.b.ceildiv(self.row_count, schedule.rows)
+        self.height = self.b.udiv(self.row_count, self.tiles)
+        self.taller = self.b.urem(self.row_count, self.tiles)
+        self.stretch, self.stretches = self._stretches()
+        self.partials = None
+        if not _is(self.stretches, 1):
+            self.partials = self.b.scratch(
+                self.fold.type, self.block_tiles * schedule.rows * self.width
+            )
+
+    def _stretches(self) -> tuple[Index, Index]:
+        """The trips of the sum's outermost loop in each stretch, and the number of stretches."""
+        b, within = self.b, trips_within(self.sums)
+        if not self.sums or not within or _is(self.tiles, 1):
+            return (self.sums[0].stop if self.sums else 1), 1
+        total, most = self.sums[0].stop, max(1, self.schedule.depth // within)
+        if not isinstance(total, int):
+            return most, b.max(b.ceildiv(total, most), 1)
+        count = max(1, -(-total // most))
+        stretch = -(-total // count)
+        stretch += stretch % 2 if count > 1 and len(self.sums) == 1 else 0
+        return stretch, -(-total // stretch) if total else 1
+
+    def emit(self) -> None:
+        b, frame, batch = self.b, self.frame, batch_loops(self.product)
+        points, panels = frame.size(self.formula, *batch), b.ceildiv(self.columns, self.width)
+        blocks = self._row_blocks(b.mul(points, panels))
+        root = Scope(frame, self.product.placed)
+        root.hoist(self.formula.roots)
+        with b.loop(*frame.share(frame.product([points, blocks, panels]))) as item:
+            rest, panel = b.udiv(item.index, panels), b.urem(item.index, panels)
+            point, block = b.udiv(rest, blocks), b.urem(rest, blocks)
+            scope = root.inside(frame.point(self.formula, batch, point))
+            tiles = [b.udiv(b.mul(b.add(block, n), self.tiles), blocks) for n in (0, 1)]
+            column = b.mul(panel, self.width)
+            whole = partial(self._panel, scope, column, None, *tiles)
+            rest = b.urem(self.columns, self.width)
+            cut = partial(self._panel, scope, column, rest, *tiles)
+            if _is(rest, 0):
+                whole()
+            else:
+                b.choose(b.compare("<=", b.add(column, self.width), self.columns), whole, cut)
+
+    def _row_blocks(self, other_items: Index) -> Index:
+        """Parts take different rows when columns are few, or fewer than the rows."""
+        b, parts = self.b, self.frame.parts
+        blocks = b.ceildiv(self.tiles, self.block_tiles)
+        if _is(parts, 1):
+            return blocks
+        items = b.mul(blocks, other_items)
+        uneven = b.and_(
+            b.compare("!=", b.urem(items, parts), 0), b.compare("<", items, b.mul(parts, 8))
+        )
+        by_rows = b.or_(uneven, b.value(b.compare(">", self.row_count, self.columns)))
+        return b.where(by_rows, b.min(b.mul(b.ceildiv(blocks, parts), parts), self.tiles), blocks)
+
+    def _panel(
+        self, scope: Scope, column: Index, columns: Index | None, first: Index, last: Index
+    ) -> None:
+        b, product = self.b, self.product
+        panel = source_at(scope.inside({product.column: column, **self.origin}), product.vector)
+        masks = column_masks(b, columns, self.schedule.vectors, product.lanes)
+        if product.is_padded():
+            masks = [None] * len(masks)
+        with b.loop(0, self.stretches) as stretch:
+            sums = list(self.sums)
+            if self.partials is not None:
+                start, total = b.mul(stretch.index, self.stretch), sums[0].stop
+                even = isinstance(total, int) and total % self.stretch == 0
+                length = self.stretch if even else b.min(b.sub(total, start), self.stretch)
+                sums[0] = sums[0]._replace(stop=length)
+            else:
+                start = 0
+            moved = panel.moved(b, b.mul(start, sums[0].vector)) if sums else panel
+            shift = b.mul(start, sums[0].broadcast) if sums else 0
+            prefetch_at = self._prefetches(moved, sums, b.sub(last, first))
+            with b.loop(first, last) as tile:
+                place = b.sub(tile.index, first)
+                top = b.add(b.mul(tile.index, self.height), b.min(tile.index, self.taller))
+
+                def run(rows: int) -> None:
+                    scopes = [self._row(scope, b.add(top, row)) for row in range(rows)]
+                    sources = [
+                        source_at(each.inside(self.origin), product.broadcast).moved(b, shift)
+                        for each in scopes
+                    ]
+                    kernel = Microkernel(
+                        b, self.fold.type, product.lanes, sources, moved, masks, prefetch_at(place)
+                    )
+                    finish = partial(self._epilogue, scope, scopes, top, column, columns)
+                    self._accumulate(kernel.run(sums), place, stretch.index, finish)
+
+                self._for_height(tile.index, run)
+
+    def _row(self, scope: Scope, row: Index) -> Scope:
+        return scope.inside(self.frame.point(self.formula, self.product.rows, row))
+
+    def _for_height(self, tile: Index, run: Callable[[int], None]) -> None:
+        b = self.b
+        if not isinstance(self.height, int):
+            height = b.add(self.height, b.where(b.compare("<", tile, self.taller), 1, 0))
+            shorter = {rows: partial(run, rows) for rows in range(1, self.schedule.rows)}
+            b.cases(height, shorter, partial(run, self.schedule.rows))
+        elif self.taller:
+            taller = b.compare("<", tile, self.taller)
+            b.choose(taller, partial(run, self.height + 1), partial(run, self.height))
+        else:
+            run(self.height)
+
+    def _prefetches(
+        self, panel: Source, sums: list[Steps], tiles: Index
+    ) -> Callable[[Index], Prefetch | None]:
+        """A packed operand is read from start to end, so what comes next is known."""
+        b, placed = self.b, self.product.placed
+        row_bytes = self.width * bytes_of(panel.element)
+        packed = bool(sums) and _is(sums[-1].vector, self.width)
+        if (
+            not packed
+            or placed.bytes_of(self.product.vector.read.tensor) <= placed.machine.l1_bytes
+        ):
+            return lambda place: None
+        if _is(self.tiles, 1):
+            ahead = b.address(panel.pointer, _STREAM_AHEAD, I8)
+            return lambda place: Prefetch(ahead, row_bytes, row_bytes, 1)
+        trips = self.frame.product(steps.stop for steps in sums)
+        following = b.address(panel.pointer, b.mul(trips, row_bytes), I8)
+        fewest = self.tiles if isinstance(self.tiles, int) else 4
+        most = -(-row_bytes // min(fewest, 8))
+        per_trip = b.min(b.ceildiv(row_bytes, tiles), most)
+        share = b.mul(per_trip, trips)
+        return lambda place: Prefetch(
+            b.address(following, b.mul(place, share), I8), per_trip, most, 2
+        )
+
+    def _accumulate(
+        self, tile: Tile, place: Index, stretch: Index, finish: Callable[[Tile], None]
+    ) -> None:
+        """Adds the sums of earlier stretches, and keeps the total unless this is the last."""
+        if self.partials is None:
+            finish(tile)
+            return
+        b, element, lanes = self.b, self.fold.type, self.product.lanes
+        kept = b.address(self.partials, b.mul(place, self.schedule.rows * self.width), element)
+        flat = [vector for row in tile for vector in row]
+
+        def with_earlier() -> list[Value]:
+            return [
+                self._add(v, b.read(kept, n * lanes, element, lanes)) for n, v in enumerate(flat)
+            ]
+
+        flat = b.choose(b.compare(">", stretch, 0), with_earlier, lambda: flat)
+
+        def keep() -> None:
+            for n, vector in enumerate(flat):
+                b.write(kept, n * lanes, element, vector)
+
+        count = len(tile[0])
+        totals = [flat[n : n + count] for n in range(0, len(flat), count)]
+        b.choose(b.compare("==", stretch, b.sub(self.stretches, 1)), lambda: finish(totals), keep)
+
+    def _epilogue(
+        self,
+        scope: Scope,
+        rows: list[Scope],
+        top: Index,
+        column: Index,
+        columns: Index | None,
+        tile: Tile,
+    ) -> None:
+        b, element, lanes = self.b, self.fold.type, self.product.lanes
+        common = isinstance(self.height, int) or len(tile) >= self.schedule.rows - 1
+        if len(tile) == 1 or (common and epilogue_cycles(self.product) <= _INLINE_EPILOGUE_CYCLES):
+            for row, sums in zip(rows, tile, strict=True):
+                self._store_row(row, column, columns, sums)
+            return
+        count = len(tile[0])
+        spilled = b.scratch(element, len(tile) * count * lanes)
+        for n, vector in enumerate(vector for row in tile for vector in row):
+            b.write(spilled, n * lanes, element, vector)
+        with b.loop(0, len(tile)) as row:
+            start = b.address(spilled, b.mul(row.index, count * lanes), element)
+            sums = [b.read(start, n * lanes, element, lanes) for n in range(count)]
+            self._store_row(self._row(scope, b.add(top, row.index)), column, columns, sums)
+
+    def _store_row(
+        self, row: Scope, column: Index, columns: Index | None, sums: list[Value]
+    ) -> None:
+        b, product, (init,) = self.b, self.product, self.fold.inits
+        values: list[tuple[Scope, Value]] = []
+        for n, total in enumerate(sums):
+            active = None if columns is None else b.sub(columns, n * product.lanes)
+            if isinstance(active, int) and active >= product.lanes:
+                active = None
+            counter = {product.column: b.add(column, n * product.lanes)}
+            scope = row.inside(counter, Lanes(product.column, product.lanes, active))
+            if not (isinstance(init, Constant) and init.value == 0):
+                total = self._add(total, scope.spread(scope.value(init)))
+            scope.known[self.fold] = total
+            values.append((scope, scope.value(self.formula.stores[0].value)))
+        for scope, value in values:
+            scope.store(self.formula.stores[0], value)
+
+    def _add(self, left: Value, right: Value) -> Value:
+        element = self.fold.type
+        name = "arith.addf" if isinstance(element, AnyFloat) else "arith.addi"
+        return arithmetic.apply(self.b, name, [left, right], [element, element], element)
+
+
+def _is(value: Index, number: int) -> bool:
+    return isinstance(value, int) and value == number

@@ -1,0 +1,306 @@
+"""Emits a formula's expressions at one place in a loop nest, as scalars or vectors."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from xdsl.dialects import cf, tensor
+from xdsl.ir import Operation
+
+from layline.targets.cpu.kernels.frame import Frame
+from layline.targets.cpu.llvm import arithmetic
+from layline.targets.cpu.llvm.builder import Index
+from layline.targets.cpu.llvm.types import Value, constant, lanes_of
+from layline.targets.cpu.plans.access import Placed
+from layline.targets.cpu.plans.loops import IDENTITIES, fold_lanes, lanes_for
+from layline.transforms import formulas
+from layline.transforms.expressions import (
+    INDEX,
+    Apply,
+    Captured,
+    Constant,
+    Expr,
+    Gather,
+    Position,
+    Read,
+    walk,
+)
+from layline.transforms.formulas import Access, Checked, Fold, Length, Store
+from layline.transforms.indexing import Affine
+
+_FOLD_REGISTERS = 4  # Independent running values, to hide the latency of combining.
+
+
+class Lanes(NamedTuple):
+    """`count` consecutive trips of `loop`, of which `active` (all, if None) really exist."""
+
+    loop: int
+    count: int
+    active: Index | None = None
+
+
+Sweep = Callable[["Scope", list[Value]], Sequence[Value] | None]
+"""Emits a loop's body, from its carried values to the next trip's."""
+
+
+class Scope:
+    """A value that is the same in every lane stays a scalar."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        placed: Placed,
+        counters: Mapping[int, Index] | None = None,
+        lanes: Lanes | None = None,
+        known: ChainMap[Expr, Value] | None = None,
+    ) -> None:
+        self.frame, self.b = frame, frame.b
+        self.placed = placed
+        self.counters = counters or {}
+        self.lanes = lanes
+        self.known = ChainMap() if known is None else known
+        self.mask: Value | None = None
+
+    def inside(
+        self,
+        counters: Mapping[int, Index],
+        lanes: Lanes | None = None,
+        known: Mapping[Expr, Value] | None = None,
+    ) -> Scope:
+        """A scope in which more loops have counters. That of `lanes` is its first lane's."""
+        merged, memory = {**self.counters, **counters}, self.known.new_child(dict(known or {}))
+        scope = Scope(self.frame, self.placed, merged, lanes or self.lanes, memory)
+        if lanes is None:
+            scope.mask = self.mask
+        elif lanes.active is not None:
+            scope.mask = self.b.first_lanes(lanes.active, lanes.count)
+        return scope
+
+    def hoist(self, roots: Iterable[Expr]) -> None:
+        """Emits every part of the expressions whose loops all have counters here."""
+        free, seen = self.placed.formula.free_loops, set[Expr]()
+        stack = [(root, False) for root in roots][::-1]
+        while stack:
+            expr, ready = stack.pop()
+            if expr in self.known:
+                continue
+            if ready:
+                if free[expr] <= self.counters.keys():
+                    self.known[expr] = self._emit(expr)
+            elif expr not in seen:
+                seen.add(expr)
+                stack += [(expr, True), *((child, False) for child in reversed(expr.children))]
+
+    def value(self, expr: Expr) -> Value:
+        self.hoist([expr])
+        return self.known[expr]
+
+    def spread(self, value: Value) -> Value:
+        return self.b.splat(value, self.lanes and self.lanes.count)
+
+    def store(self, store: Store, value: Value | None = None) -> None:
+        value = self.spread(self.value(store.value) if value is None else value)
+        buffer = self.frame.buffers[store.tensor]
+        offset = self.offset(store)
+        write = self.b.scatter if lanes_of(self.b.value(offset)) else self.b.write
+        write(buffer.pointer, offset, buffer.element, value, self.mask)
+
+    def offset(self, access: Access) -> Index:
+        """A scalar where the lanes' elements are neighbours, else one offset for each lane."""
+        lanes = self.lanes
+        whole = lanes is not None and not self.placed.is_contiguous(access, lanes.loop, lanes.count)
+        indices = [self._index(index, whole) for index in access.indices]
+        return self.frame.buffers[access.tensor].offset(indices)
+
+    def sweep(
+        self,
+        loop: int,
+        span: tuple[Index, Index],
+        width: int,
+        body: Sweep,
+        carried: Callable[[int], Sequence[Value]] = lambda count: (),
+        finish: Callable[[list[Value]], None] = lambda results: None,
+    ) -> None:
+        """Runs `body` over a span (start, length) in vectors of up to `width` lanes.
+
+        Vectors of each width start from `carried(lanes)`, and hand their results to `finish`.
+        """
+        b, (start, length) = self.b, span
+        native = min(width, self.placed.machine.vector_bytes // 4)
+
+        def run(first: Index, last: Index, count: int, masked: bool) -> None:
+            with b.loop(first, last, count, carried(count)) as trip:
+                lanes = Lanes(loop, count, b.sub(last, trip.index) if masked else None)
+                trip.carried = list(
+                    body(self.inside({loop: b.add(start, trip.index)}, lanes), trip.carried) or ()
+                )
+            finish(trip.carried)
+
+        boundary = b.sub(length, b.urem(length, width))
+        if not isinstance(length, int):
+            run(0, boundary, width, False)
+            run(boundary, length, native, True)
+            return
+        if length >= width:
+            run(0, boundary, width, False)
+        if rest := length % width:
+            count = max(1 << (rest - 1).bit_length(), 2)
+            run(boundary, length, count, count != rest)
+
+    def reduce_lanes(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        b = self.b
+        while (count := lanes_of(vector) or 1) > 1:
+            halves = [b.shuffle(vector, vector, range(n, n + count // 2)) for n in (0, count // 2)]
+            if count == 2:
+                halves = [b.extract_element(vector, b.value(lane)) for lane in (0, 1)]
+            vector = combine(*halves)
+        return vector
+
+    def _varies(self, item: formulas.Index) -> bool:
+        return self.lanes is not None and self.lanes.loop in self.placed.formula.loops_of(item)
+
+    def _index(self, index: formulas.Index, every_lane: bool) -> Index:
+        """The index in every lane, or else in the first."""
+        b = self.b
+        if isinstance(index, Position):
+            index = index.index
+        if isinstance(index, Affine):
+            total: Index = index.constant
+            for atom, coefficient in index.terms:
+                if isinstance(atom, int):
+                    term = self.counters[atom]
+                    if every_lane and self.lanes and atom == self.lanes.loop:
+                        term = b.add(b.lane_numbers(self.lanes.count), term)
+                else:
+                    operands = b.unify(self._index(atom.dividend, every_lane), atom.divisor)
+                    term = arithmetic.apply(b, "arith.floordivsi", operands, [INDEX] * 2, INDEX)
+                    if atom.remainder:
+                        term = b.sub(operands[0], b.mul(term, atom.divisor))
+                total = b.add(total, b.mul(term, coefficient))
+            return total
+        if every_lane or not self._varies(index):
+            return self.value(index)
+        assert isinstance(index, Apply)  # One of the few through which a step can be traced.
+        operands = [b.value(self._index(operand, False)) for operand in index.operands]
+        return self._apply(index, operands)
+
+    def _emit(self, expr: Expr) -> Value:
+        match expr:
+            case Constant(number):
+                return constant(number, expr.type)
+            case Captured(value):
+                return self.frame.scalars[value]
+            case Length(extent):
+                return self.b.value(self.frame.extent(extent))
+            case Position():
+                return self.b.value(self._index(expr, True))
+            case Read() | Gather():
+                return self._load(expr)
+            case Checked(condition, value, message, location):
+                self._require(
+                    self.known[condition],
+                    lambda op: isinstance(op, cf.AssertOp) and op.location == location,
+                    message,
+                )
+                return self.known[value]
+            case Fold():
+                return self._fold(expr)
+            case Apply(name, children):
+                operands = [self.known[child] for child in children]
+                if name in arithmetic.DIVISIONS and not (
+                    isinstance(children[1], Constant) and children[1].value
+                ):
+                    nonzero = self.b.compare("!=", operands[1], 0)
+                    self._require(nonzero, lambda op: op.name == name, "integer division by zero")
+                if any(map(lanes_of, operands)):
+                    operands = [self.spread(operand) for operand in operands]
+                return self._apply(expr, operands)
+        raise AssertionError(f"{type(expr).__name__} is bound by its fold")
+
+    def _apply(self, expr: Apply, operands: Sequence[Value]) -> Value:
+        types = [operand.type for operand in expr.operands]
+        return arithmetic.apply(
+            self.b, expr.name, operands, types, expr.type, expr.predicate, expr.result
+        )
+
+    def _require(self, holds: Index, culprit: Callable[[Operation], bool], message: str) -> None:
+        if holds is not True:
+            wrong = self.b.xor(self.b.value(holds), 1)
+            if self.mask is not None and lanes_of(wrong):
+                wrong = self.b.and_(wrong, self.mask)
+            self.frame.fail_if(wrong, culprit, message)
+
+    def _load(self, access: Read | Gather) -> Value:
+        b, buffer = self.b, self.frame.buffers[access.tensor]
+        if isinstance(access, Gather):
+            for index, size in zip(access.indices, buffer.shape, strict=True):
+                self._require(
+                    b.compare("<", self.known[index], size, unsigned=True),
+                    lambda op: isinstance(op, tensor.ExtractOp) and op.tensor is access.tensor,
+                    "tensor.extract index is out of range",
+                )
+        offset = self.offset(access)
+        if lanes_of(b.value(offset)):
+            return b.gather(buffer.pointer, offset, buffer.element, self.mask)
+        if self.lanes and self.placed.is_contiguous(access, self.lanes.loop, self.lanes.count):
+            return b.read(buffer.pointer, offset, buffer.element, self.lanes.count, self.mask)
+        return b.read(buffer.pointer, offset, buffer.element)
+
+    def _fold(self, fold: Fold) -> Value:
+        placed, varies = self.placed, self._varies(fold)
+        across = None if varies else fold_lanes(placed, fold)
+        loops = [loop for loop in fold.loops if loop != across]
+        combiner = fold.combiner()
+        reads = [e for e in walk(*fold.updates) if isinstance(e, Read)]
+        if reads and combiner and combiner[0] in IDENTITIES:
+            loops = placed.by_distance(max(reads, key=lambda r: len(r.indices)), loops)
+        inits = [self.known[init] for init in fold.inits]
+        # A scalar fold inside a vector loop has no use for that loop's lanes.
+        outer = self if varies else Scope(self.frame, placed, self.counters, None, self.known)
+
+        def nest(scope: Scope, remaining: Sequence[int], totals: list[Value]) -> list[Value]:
+            if not remaining:
+                if across is not None:
+                    return [scope._fold_across(fold, across, totals[0])]
+                return scope._update(fold, totals)
+            size = self.frame.size(placed.formula, remaining[0])
+            with self.b.loop(0, size, 1, totals) as trip:
+                inner = scope.inside({remaining[0]: trip.index})
+                if across is not None or remaining[1:]:
+                    inner.hoist(fold.updates)
+                trip.carried = nest(inner, remaining[1:], trip.carried)
+            return trip.carried
+
+        results = nest(outer, loops, [outer.spread(init) for init in inits])
+        for position, result in enumerate(results):
+            self.known[Fold(fold.loops, fold.inits, fold.updates, position)] = result
+        return results[fold.result]
+
+    def _update(self, fold: Fold, totals: list[Value]) -> list[Value]:
+        scope = self.inside({}, known={fold.carried(n): total for n, total in enumerate(totals)})
+        return [scope.spread(scope.value(update)) for update in fold.updates]
+
+    def _fold_across(self, fold: Fold, loop: int, total: Value) -> Value:
+        combiner = fold.combiner()
+        assert combiner is not None
+        (name, term), element, b = combiner, fold.type, self.b
+        identity = IDENTITIES[name]
+        start = total if identity is None else constant(identity, element)
+
+        def combine(left: Value, right: Value) -> Value:
+            return arithmetic.apply(b, name, [left, right], [element, element], element)
+
+        def step(scope: Scope, partial: list[Value]) -> list[Value]:
+            combined = combine(partial[0], scope.spread(scope.value(term)))
+            return [combined if scope.mask is None else b.select(scope.mask, combined, partial[0])]
+
+        def finish(partial: list[Value]) -> None:
+            nonlocal total
+            total = combine(total, self.reduce_lanes(partial[0], combine))
+
+        span = (0, self.frame.size(self.placed.formula, loop))
+        width = lanes_for(self.placed, loop, _FOLD_REGISTERS)
+        self.sweep(loop, span, width, step, lambda count: [b.splat(start, count)], finish)
+        return total

@@ -1,0 +1,110 @@
+"""Chooses how a compute op runs in given layouts, and predicts its cycles.
+
+Layout assignment prices its candidates here, and scheduling takes the same plan.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from xdsl.dialects import arith, tensor
+from xdsl.ir import Operation, SSAValue
+
+from layline.dialects import nn
+from layline.dialects.diagnostics import error_at
+from layline.dialects.layout import REPLICA, Layout, LayoutAttr, layout_of
+from layline.dialects.tensor_types import is_tensor
+from layline.dialects.weights import constant_of
+from layline.targets.cpu.dialect import Schedule
+from layline.targets.cpu.machine import Machine
+from layline.targets.cpu.plans.access import Placed
+from layline.targets.cpu.plans.attention import attention_formula, plan_attention
+from layline.targets.cpu.plans.loops import plan_loops
+from layline.targets.cpu.plans.products import plan_product
+from layline.transforms.extents import Extent
+from layline.transforms.formulas import Formula
+from layline.transforms.inlining import COMPUTE_OPS, formulas_of
+
+_CYCLES_PER_PART = 12_000  # Below this, waking a thread and moving its data cost too much.
+_MAX_PARTS = 256
+
+
+class Plan(NamedTuple):
+    schedule: Schedule
+    cycles: float
+    """On one core."""
+    parts: int
+
+
+class Planner:
+    def __init__(self, op: Operation, machine: Machine, size_of: Callable[[Extent], int]) -> None:
+        self.op = op
+        self.machine = machine
+        self.size_of = size_of
+
+    @cached_property
+    def formulas(self) -> list[Formula]:
+        return formulas_of(self.op)
+
+    @cached_property
+    def attention(self) -> Formula | None:
+        return attention_formula(self.op) if isinstance(self.op, nn.AttentionOp) else None
+
+    def place(self, formula: Formula, layouts: Mapping[SSAValue, Layout]) -> Placed:
+        return Placed(formula, layouts, self.machine, self.size_of).merged()
+
+    def plan(self, layouts: Mapping[SSAValue, Layout]) -> Plan:
+        if self.attention and (found := plan_attention(self.place(self.attention, layouts))):
+            return _plan(*found)
+        *earlier, last = (self.place(formula, layouts) for formula in self.formulas)
+        product = None if earlier else plan_product(last)
+        if product and product[1] < 2 * _ideal_cycles(last):
+            return _plan(*product)
+        schedule, cycles = plan_loops(last)
+        if product and product[1] <= cycles:
+            return _plan(*product)
+        if earlier or schedule.parallel_loop is None:
+            return Plan(schedule, cycles + sum(plan_loops(placed)[1] for placed in earlier), 1)
+        return _plan(schedule, cycles)
+
+
+def _ideal_cycles(placed: Placed) -> float:
+    """A product's multiply-adds at the peak rate, which plain loops come nowhere near."""
+    machine = placed.machine
+    work = placed.trips((*placed.formula.loops, *placed.formula.folds[0].loops))
+    return work / (machine.vector_bytes // 4 * machine.fma_units)
+
+
+def _plan(schedule: Schedule, cycles: float) -> Plan:
+    return Plan(schedule, cycles, max(1, min(_MAX_PARTS, int(cycles // _CYCLES_PER_PART))))
+
+
+def compute_op(kernel: Operation) -> Operation:
+    """The one op whose results a kernel returns."""
+    terminator = kernel.regions[0].block.last_op
+    op = terminator and terminator.prev_op
+    simple = (arith.ConstantOp, tensor.EmptyOp)
+    if (
+        terminator
+        and op
+        and isinstance(op, COMPUTE_OPS)
+        and list(op.results) == list(terminator.operands)
+    ):
+        others = (other for other in kernel.regions[0].block.ops if other not in (op, terminator))
+        if all(isinstance(other, simple) and not constant_of(other.results[0]) for other in others):
+            return op
+    raise error_at(kernel, "a kernel must hold one compute op, and return its results")
+
+
+def layouts_in(kernel: Operation) -> dict[SSAValue, Layout]:
+    values = (*kernel.regions[0].block.args, *compute_op(kernel).results)
+    layouts = {value: layout_of(value.type) for value in values if is_tensor(value)}
+    for layout in layouts.values():
+        if not is_addressable(layout):
+            raise error_at(kernel, f"the cpu target cannot use the layout {LayoutAttr(layout)}")
+    return layouts
+
+
+def is_addressable(layout: Layout) -> bool:
+    """A CPU has one memory, with no partitions or banks to spread or replicate data over."""
+    return not layout.space and not any(f.place or f.dim == REPLICA for f in layout.factors)

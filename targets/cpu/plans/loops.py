@@ -1,0 +1,226 @@
+"""Plans a vectorised loop nest, which can run any formula, and predicts its cycles."""
+
+from collections.abc import Iterable
+from math import inf, prod
+
+from layline.dialects.element_types import dtype_of
+from layline.dialects.layout import Layout
+from layline.targets.cpu.dialect import LoopSchedule
+from layline.targets.cpu.machine import Machine
+from layline.targets.cpu.plans.access import Placed, bandwidth
+from layline.transforms.expressions import Apply, Expr, Gather, Read
+from layline.transforms.formulas import Access, Fold, Formula, Store
+
+IDENTITIES: dict[str, float | None] = {
+    "arith.addf": -0.0,
+    "arith.mulf": 1.0,
+    "arith.addi": 0,
+    "arith.muli": 1,
+    "arith.xori": 0,
+    # With these, a value may be combined in any number of times.
+    **dict.fromkeys(
+        f"arith.{name}"
+        for name in (
+            *("andi", "ori", "maxsi", "minsi", "maxui", "minui"),
+            *("maximumf", "minimumf", "maxnumf", "minnumf"),
+        )
+    ),
+}
+"""The reductions that may be reordered across lanes."""
+
+_LATENCY = 4  # Cycles before a fold can use its running value again.
+_GATHER_CYCLES = 2.5  # For each lane.
+_SLOW_OPS = {"arith.divf": 4.0, "math.sqrt": 5.0, "math.rsqrt": 9.0}
+_LIBRARY_CYCLES = 8.0  # exp, erf and the like.
+_TRANSPOSE_CYCLES = 4.0  # For each vector.
+_LOOP_CYCLES = 3.0  # To enter an inner loop.
+_LAUNCH_CYCLES = 30.0
+
+
+def native_lanes(placed: Placed, accesses: Iterable[Access]) -> int:
+    widest = max((dtype_of(access.tensor.type).itemsize for access in accesses), default=4)
+    return placed.machine.vector_bytes // max(4, widest)
+
+
+def varying(formula: Formula, loop: int) -> list[Access]:
+    return [
+        access
+        for access in formula.accesses
+        if any(loop in formula.loops_of(index) for index in access.indices)
+    ]
+
+
+def lanes_for(placed: Placed, loop: int, unroll: int) -> int:
+    """Up to `unroll` registers' worth, unless that would run past the end of a block."""
+    accesses = varying(placed.formula, loop)
+    native = native_lanes(placed, accesses)
+    contiguous = [access for access in accesses if placed.is_contiguous(access, loop, native)]
+    lanes = native * unroll if len(contiguous) == len(accesses) else native
+    while not all(placed.is_contiguous(access, loop, lanes) for access in contiguous):
+        lanes //= 2
+    return lanes
+
+
+def fold_lanes(placed: Placed, fold: Fold) -> int | None:
+    """The loop of a fold to spread over lanes, when its result is a scalar."""
+    combiner = fold.combiner()
+    if combiner is None or combiner[0] not in IDENTITIES:
+        return None
+
+    def contiguous_reads(loop: int) -> int:
+        accesses = varying(placed.formula, loop)
+        native = native_lanes(placed, accesses)
+        return sum(1 if placed.is_contiguous(a, loop, native) else -1 for a in accesses)
+
+    long = [loop for loop in fold.loops if (placed.formula.static_extent(loop) or inf) > 3]
+    best = max(long, key=contiguous_reads, default=None)
+    return best if best is not None and contiguous_reads(best) >= 0 else None
+
+
+def transposed_reads(placed: Placed, vector_loop: int, tile_loop: int) -> list[Read]:
+    """Reads that are contiguous along `tile_loop` only, so are loaded a square at a time."""
+    lanes = native_lanes(placed, placed.formula.accesses)
+    return [
+        access
+        for access in varying(placed.formula, vector_loop)
+        if isinstance(access, Read)
+        and placed.formula.free_loops[access] <= set(placed.formula.loops)
+        and placed.is_contiguous(access, tile_loop, lanes)
+        and not placed.is_contiguous(access, vector_loop, lanes)
+    ]
+
+
+def loop_order(placed: Placed, schedule: LoopSchedule) -> list[int]:
+    """The loops around the vector loop. Those on which folds depend come first, so that a row's
+    statistics are computed once."""
+    formula = placed.formula
+    loops = [n for n in formula.loops if n not in (schedule.vector_loop, schedule.tile_loop)]
+    if len(formula.ordered) > 1:
+        return loops
+    rows = row_loops(formula)
+    return sorted(placed.by_distance(formula.stores[0], loops), key=lambda loop: loop not in rows)
+
+
+def row_loops(formula: Formula) -> frozenset[int]:
+    return frozenset[int]().union(*(formula.free_loops[fold] for fold in formula.folds))
+
+
+def plan_loops(placed: Placed) -> tuple[LoopSchedule, float]:
+    """The best schedule for a formula whose loops are merged, and its cycles on one core."""
+    formula = placed.formula
+    free = [loop for loop in formula.loops if loop not in formula.ordered]
+    choices: list[tuple[int | None, int | None]] = [(None, None), *((loop, None) for loop in free)]
+    if not formula.folds and not formula.ordered:
+        choices += [
+            (loop, other)
+            for loop in free
+            for other in free
+            if other != loop and transposed_reads(placed, loop, other)
+        ]
+    cycles, _, (vector_loop, tile_loop) = min(
+        (_cycles(placed, *choice), place, choice) for place, choice in enumerate(choices)
+    )
+    traffic = sum(
+        map(placed.bytes_of, {a.tensor for a in formula.accesses if not isinstance(a, Gather)})
+    )
+    cycles += _LAUNCH_CYCLES + traffic / placed.bandwidth(traffic)
+    schedule = LoopSchedule(vector_loop, tile_loop, None)
+    return schedule._replace(parallel_loop=_parallel_loop(placed, schedule)), cycles
+
+
+def _parallel_loop(placed: Placed, schedule: LoopSchedule) -> int | None:
+    formula = placed.formula
+    inner = [loop for loop in (schedule.tile_loop, schedule.vector_loop) if loop is not None]
+    loops = [loop for loop in loop_order(placed, schedule) + inner if loop not in formula.ordered]
+    if formula.folds:
+        loops = [loop for loop in loops if loop in row_loops(formula)]
+    enough = 8  # Trips that a few threads can share evenly.
+
+    def shares(loop: int) -> int:
+        return min(
+            enough, placed.size(loop) // (placed.machine.vector_bytes if loop in inner else 1)
+        )
+
+    return max(loops, key=shares, default=None)
+
+
+def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> float:
+    formula = placed.formula
+    native = native_lanes(placed, formula.accesses)
+    spread = {vector_loop} | {
+        fold_lanes(placed, fold)
+        for fold in formula.folds
+        if vector_loop not in formula.free_loops[fold]
+    }
+    order = loop_order(placed, LoopSchedule(vector_loop, tile_loop, None))
+    order += [loop for loop in (tile_loop, vector_loop) if loop is not None]
+    enclosing = {loop: (formula.free_loops[f], f.loops) for f in formula.folds for loop in f.loops}
+    staged = []
+    if vector_loop is not None and tile_loop is not None:
+        staged = transposed_reads(placed, vector_loop, tile_loop)
+
+    def runs(loops: frozenset[int]) -> float:
+        """How often something that depends on these loops executes, once hoisted."""
+        around, pending = set[int](), list(loops)
+        while pending:
+            if (loop := pending.pop()) not in around:
+                around.add(loop)
+                if loop in enclosing:
+                    pending += [*enclosing[loop][0], *enclosing[loop][1]]
+                else:
+                    pending += order[: order.index(loop)]
+        total = 1.0
+        for loop in around:
+            total *= -(-placed.size(loop) // native) if loop in spread else placed.size(loop)
+        return total
+
+    def work(item: Expr | Store, loops: frozenset[int]) -> float:
+        if isinstance(item, Fold):
+            chains = 1 if spread.isdisjoint([*loops, *item.loops]) else 4
+            across = 0 if spread.isdisjoint(item.loops) else 4 * _LATENCY
+            return runs(loops | set(item.loops)) * _LATENCY / chains + runs(loops) * across
+        if isinstance(item, Read | Gather | Store):
+            lane_loop = next((loop for loop in loops if loop in spread), None)
+            if item in staged:
+                return runs(loops) * _TRANSPOSE_CYCLES
+            return runs(loops) * access_cycles(placed, item, lane_loop, native)
+        return runs(loops) * operation_cycles(item)
+
+    everything = frozenset(formula.loops)
+    return (
+        sum(work(expr, formula.free_loops[expr]) for expr in formula.expressions)
+        + sum(work(store, everything) for store in formula.stores)
+        + runs(frozenset(order[:-1])) * _LOOP_CYCLES
+    )
+
+
+def access_cycles(placed: Placed, access: Access, loop: int | None, lanes: int) -> float:
+    """For one vector along `loop`, or one scalar."""
+    if loop is None or placed.is_contiguous(access, loop, lanes):
+        return 1.0 if isinstance(access, Store) else 0.5
+    return _GATHER_CYCLES * min(lanes, max(placed.size(loop), lanes // 2))
+
+
+def operation_cycles(expr: Expr) -> float:
+    if not isinstance(expr, Apply):
+        return 0.0
+    if expr.name in _SLOW_OPS:
+        return _SLOW_OPS[expr.name]
+    return _LIBRARY_CYCLES if expr.name.startswith("math.") and "abs" not in expr.name else 0.4
+
+
+def conversion_cycles(
+    machine: Machine, shape: tuple[int, ...], itemsize: int, source: Layout, result: Layout
+) -> float:
+    """What `plan_loops` predicts for a copy, in closed form: there are too many pairs to plan."""
+    lanes = machine.vector_bytes // max(4, itemsize)
+
+    def innermost(layout: Layout) -> tuple[int | None, int]:
+        pairs = zip(layout.factors, layout.physical_shape(shape), strict=True)
+        return next(((f.dim, size) for f, size in reversed(list(pairs)) if size > 1), (None, 1))
+
+    (read_dim, _), (stored_dim, run) = innermost(source), innermost(result)
+    per_vector = 1.5 if read_dim == stored_dim else 1.5 + _TRANSPOSE_CYCLES
+    traffic = 2 * prod(shape) * itemsize
+    work = prod(shape) / run * (-(-run // lanes) * per_vector + _LOOP_CYCLES)
+    return _LAUNCH_CYCLES + work + traffic / bandwidth(machine, traffic)

@@ -1,0 +1,97 @@
+"""Gives each outlined kernel its schedule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Attribute
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from layline.dialects import memory
+from layline.dialects.diagnostics import error_at, remark
+from layline.dialects.tensor_types import is_tensor, shape_of
+from layline.targets.cpu import dialect as cpu
+from layline.targets.cpu.machine import Machine, load_machine
+from layline.targets.cpu.plans import Planner, compute_op, layouts_in
+from layline.targets.cpu.plans.products import product_for
+from layline.transforms.extents import Dim, Extent
+from layline.transforms.typical_sizes import UNKNOWN_EXTENT, TypicalSizes
+
+_KERNEL_OPS = {op.SCHEDULE: op for op in (cpu.LoopsOp, cpu.GemmOp, cpu.AttentionOp)}
+
+
+@dataclass(frozen=True)
+class SchedulePass(ModulePass):
+    """Turns each kernel into a `cpu.gemm`, `cpu.attention` or `cpu.loops`.
+
+    It takes the plan by which layout assignment priced the kernel. Kernels that were scheduled
+    for another machine are scheduled again.
+    """
+
+    name = "layline-cpu-schedule"
+
+    machine: str | None = None
+    shapes: tuple[str, ...] = ()
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        earlier = op.attributes.get(cpu.MACHINE)
+        name = self.machine or (earlier.data if isinstance(earlier, StringAttr) else "host")
+        machine = load_machine(name)
+        # What the host is depends on where the IR is read, so its schedules are never trusted.
+        stale = earlier is not None and (earlier != StringAttr(name) or name == "host")
+        op.attributes[cpu.MACHINE] = StringAttr(name)
+        done: set[str] = set()
+        for function in [each for each in op.ops if isinstance(each, FuncOp) and each.body.blocks]:
+            if memory.KERNEL in function.attributes:
+                continue
+            if any(is_tensor(value) for inner in function.body.ops for value in inner.results):
+                raise error_at(function, f"{self.name} needs buffers: run layline-bufferize first")
+            sizes = TypicalSizes(function, self.shapes)
+            for launch in function.body.ops:
+                if isinstance(launch, memory.LaunchOp) and launch.kernel.string_value() not in done:
+                    done.add(launch.kernel.string_value())
+                    if stale or not isinstance(launch.callee(), cpu.KernelOp):
+                        _schedule(launch, machine, sizes)
+
+
+def _schedule(launch: memory.LaunchOp, machine: Machine, sizes: TypicalSizes) -> None:
+    function = launch.callee()
+    layouts = layouts_in(function)
+    planner = Planner(compute_op(function), machine, _sizes_within(launch, sizes))
+    schedule, cycles, parts = planner.plan(layouts)
+    extra: dict[str, Attribute] = {}
+    if isinstance(schedule, cpu.GemmSchedule):
+        product = product_for(planner.place(planner.formulas[0], layouts), schedule)
+        assert product is not None
+        tensors = (planner.op.results[0], product.broadcast.read.tensor)
+        stores, reads = (len(layouts[t].factors) > layouts[t].rank for t in tensors)
+        extra["kind"] = StringAttr(cpu.GEMM_KINDS[stores + 2 * reads])
+    body = function.detach_region(0)
+    terminator = body.block.last_op
+    assert terminator is not None
+    Rewriter.replace_op(terminator, cpu.ReturnOp(*terminator.operands))
+    kernel = _KERNEL_OPS[type(schedule)].of(
+        launch.kernel.string_value(), body, schedule, parts, **extra
+    )
+    kernel.location = function.location
+    Rewriter.replace_op(function, kernel)
+    remark(kernel, f"{kernel.name}, predicted to take {cycles:.0f} cycles on one core")
+
+
+def _sizes_within(launch: memory.LaunchOp, sizes: TypicalSizes) -> Callable[[Extent], int]:
+    """The typical values of a kernel's sizes, taken from one of its launches."""
+    arguments = launch.callee().regions[0].block.args
+    tensors = [*filter(is_tensor, arguments), *compute_op(launch.callee()).results]
+    dims = (Dim(t, axis) for t in tensors for axis, size in enumerate(shape_of(t)) if size < 0)
+    outside: dict[Extent, Extent] = dict(zip(arguments, launch.inputs, strict=True))
+    outside.update(zip(dims, launch.sizes, strict=True))
+
+    def size_of(extent: Extent) -> int:
+        if isinstance(extent, int):
+            return extent
+        return sizes(outside[extent]) if extent in outside else UNKNOWN_EXTENT
+
+    return size_of
