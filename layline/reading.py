@@ -1,9 +1,11 @@
 """Reading MLIR text, with the corrections that real models need."""
 
+import gc
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +77,19 @@ def _check_resources(module: ModuleOp) -> None:
                 weight.array()
 
 
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For work that makes many objects and frees few, on which collections would be wasted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_garbage_collection()
 def parse_text(
     text: str,
     name: str,

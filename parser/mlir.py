@@ -1,9 +1,7 @@
 """xDSL's parser, made quicker, with a location for every op and one kind of error."""
 
-import gc
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
@@ -91,11 +89,10 @@ class MlirParser(Parser):
     def read_module(self, allow_implicit_module: bool = True) -> ModuleOp:
         """Parses the whole text. Whatever goes wrong is raised as a located LaylineError."""
         try:
-            with _without_garbage_collection():
-                self._parser_state = ParserState(Lexer(Input(self._text, self._file)))
-                if self._token.kind is Kind.EOF:
-                    return ModuleOp([])
-                return self.parse_module(allow_implicit_module)
+            self._parser_state = ParserState(Lexer(Input(self._text, self._file)))
+            if self._token.kind is Kind.EOF:
+                return ModuleOp([])
+            return self.parse_module(allow_implicit_module)
         except ParseError as error:
             raise self._error(error.span.start, error.msg) from None
         except RecursionError:
@@ -360,15 +357,3 @@ class MlirParser(Parser):
         while len(self.ssa_values) > outer_count:
             self.ssa_values.popitem()
         return region
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Parsing makes many objects and frees few, so collections would be wasted."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
