@@ -27,7 +27,11 @@ Arrays = Sequence[np.ndarray]
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """The options of `layline.compile`, for any command that takes a model."""
     add = parser.add_argument
-    add("model", metavar="MODEL", help="an .mlir file, from any stage of compilation")
+    add(
+        "model",
+        metavar="MODEL",
+        help="an .mlir file, from any stage of compilation; - reads standard input",
+    )
     add("--target", default="cpu", help="cpu (the default) or reference")
     add("--machine", metavar="NAME|FILE", help="the machine to compile for (default: this one)")
     add("--layout", choices=STRATEGIES, default="optimal", help="the layout strategy")
@@ -138,9 +142,10 @@ def run(args: argparse.Namespace) -> int:
     if args.seed < 0 or not (args.tolerance is None or 0 <= args.tolerance < np.inf):
         raise LaylineError("--seed and --tolerance must be finite and not negative")
     options = api.make_options(args.machine, args.layout, args.threads, args.dump_problem)
+    source = "-" if args.model == "-" else Path(args.model)  # Never taken for IR text.
     started = time.perf_counter()
     with api.collector_paused():
-        module, function = api.read_model(Path(args.model), args.entry)
+        module, function = api.read_model(source, args.entry)
         signature = Signature.of(function)
         weights, shapes = read_weights(signature, args.weights), read_shapes(signature, args.shape)
         free = api.free_arguments(signature, weights)
@@ -172,7 +177,7 @@ def run(args: argparse.Namespace) -> int:
     }
     comparisons: dict[str, Comparison] = {}
     if args.check:
-        against = args.inputs if expected else "the reference"
+        against = str(args.inputs) if expected else "the reference"
         if not expected:
             reference = api.compile(
                 original, target="reference", entry=model.entry, weights=weights

@@ -108,6 +108,6 @@ class Signature:
                 self.location,
             )
         return [
-            np.require(parameter.convert(argument), requirements="CAE")
+            np.require(parameter.convert(argument), requirements=("C", "A"))
             for parameter, argument in zip(self.parameters, arguments, strict=True)
         ]

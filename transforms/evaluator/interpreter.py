@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
-from xdsl.dialects.builtin import TensorType, UnregisteredOp
+from xdsl.dialects.builtin import ShapedType, TensorType, UnregisteredOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
+from layline.errors import LaylineError
 
 Handler = Callable[[Any, list[np.ndarray], "Frame"], Sequence[np.ndarray]]
 """Takes an op, its operands' values and the frame. Returns its results' values."""
@@ -92,8 +93,14 @@ class Frame:
         handler = _handler_of(op)
         if handler is None:
             raise _unsupported(op)
+        if self.loop_indices and any(isinstance(t, ShapedType) for t in op.result_types):
+            raise error_at(op, f"'{op.name}' is not supported in the body of a linalg op")
         try:
             results = handler(op, [self.values[operand] for operand in op.operands], self)
+        except LaylineError as error:
+            if error.location is not None:
+                raise
+            raise error_at(op, error.message) from None
         except ZeroDivisionError:
             raise error_at(op, "integer division by zero") from None
         except MemoryError:

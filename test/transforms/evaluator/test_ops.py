@@ -104,6 +104,7 @@ def test_tensor_ops(body, result, n, expected):
         ),
         ('%r = arith.cmpi ne, %n, %n : index\ncf.assert %r, "no"', "i1", 0, "assertion failed: no"),
         (f"%r = func.call @main(%x, %n) : ({T}, index) -> f32", "f32", 0, "calls nest"),
+        ("%r = arith.constant 1 : i4", "i4", 0, "i4 is not supported"),
         ('%r = "test.op"() : () -> f32', "f32", 0, "unsupported op 'test.op'"),
     ],
 )

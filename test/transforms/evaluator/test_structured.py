@@ -138,3 +138,9 @@ def test_division_by_zero_is_located_in_the_body():
     text = generic("i", ["i"] * 3, [1] * 3, "%y = arith.remsi %a, %b : T", "i32")
     with pytest.raises(layline.LaylineError, match=r":6:9: error: integer division by zero"):
         evaluate(text, [[1, 2], [1, 0], [0, 0]])
+
+
+def test_a_tensor_made_inside_a_body_is_refused():
+    body = "%t = tensor.splat %a : tensor<f32>\n%y = tensor.extract %t[] : tensor<f32>"
+    with pytest.raises(layline.LaylineError, match="not supported in the body"):
+        evaluate(generic("i", ["i", "i"], [1, 1], body), [[1, 2], [0, 0]])
