@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 from xdsl.dialects.builtin import f32, f64
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.diagnostics import remark
 from layline.dialects.element_types import dtype_of
@@ -48,20 +48,28 @@ class _Chain:
 
 
 def merge_scales(graph: Dataflow) -> None:
-    for op in graph.ops(backward=True):
-        nest = graph.nest(op)
-        while nest is not None and not nest.reductions and (merged := _merge_one(graph, op, nest)):
-            remark(op, "constant scales and shifts became one multiply-add")
+    scaled: set[SSAValue] = set()  # Contractions' results, and what steps alone make of them.
+    for op in graph.ops():
+        if (nest := graph.nest(op)) is None:
+            continue
+        if multiplied(nest) is not None:
+            scaled.update(op.results)
+        if nest.reductions or scaled.isdisjoint(op.operands):
+            continue
+        while merged := _merge_one(graph, op, nest, scaled):
             nest = merged
-        if nest is not None and nest is not graph.nest(op):
-            graph.rebuild(op, nest)
+        if nest is not graph.nest(op):
+            remark(op, "merged constant scales and shifts into one multiply-add")
+            op = graph.rebuild(op, nest)
+        if op is not None and _chain(graph, op, nest, nest.outputs[0].value, scaled):
+            scaled.update(op.results)
 
 
-def _merge_one(graph: Dataflow, op: Operation, nest: Nest) -> Nest | None:
+def _merge_one(graph: Dataflow, op: Operation, nest: Nest, scaled: set[SSAValue]) -> Nest | None:
     for root in reversed(walk(*nest.roots)):
         if root.type not in (f32, f64) or _step(root) is None:
             continue
-        chain = _chain(graph, op, nest, root)
+        chain = _chain(graph, op, nest, root, scaled)
         if chain is not None and (merged := _multiply_add(chain, nest, op)) is not None:
             return nest.rewrite({root: merged}.get)
     return None
@@ -78,7 +86,9 @@ def _step(expr: Expr) -> tuple[_Step, Expr] | None:
     return None
 
 
-def _chain(graph: Dataflow, op: Operation, nest: Nest, root: Expr) -> _Chain | None:
+def _chain(
+    graph: Dataflow, op: Operation, nest: Nest, root: Expr, scaled: set[SSAValue]
+) -> _Chain | None:
     chain, ops = _Chain(root), {op}
     for _ in range(2 * _MAX_STEPS):
         if (found := _step(chain.source)) is not None:
@@ -88,11 +98,11 @@ def _chain(graph: Dataflow, op: Operation, nest: Nest, root: Expr) -> _Chain | N
         read = chain.source
         if not isinstance(read, Read) or not isinstance(owner := read.tensor.owner, Operation):
             return None
-        if (producer := graph.nest(owner)) is None:
+        if read.tensor not in scaled:
             return None
-        if multiplied(producer) is not None:
+        if (producer := graph.elementwise(read.tensor)) is None:
             return chain
-        if not producer.is_elementwise or producer.checks:
+        if producer.checks:
             return None
         if not graph.used_only_by(read.tensor, ops) or not is_permutation(read, nest.extents):
             return None

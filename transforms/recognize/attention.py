@@ -14,6 +14,7 @@ from layline.transforms.dataflow import (
     inlined,
     is_view,
     multiplied,
+    substituted,
     whole_loops,
 )
 from layline.transforms.decompose import converted
@@ -201,7 +202,7 @@ def _with_product(graph: Dataflow, outer: Nest, read: Read, score: Expr, value: 
             inlined(view, read.indices)[0] if view and is_broadcast else Read(init, read.indices)
         )
         raw = apply("arith.addf", start, raw)
-    (score,) = rewrite([converted(score, f32)], {read: raw}.get)
+    (score,) = substituted([converted(score, f32)], {read: raw})
     if any(isinstance(expr, Gather) and PRODUCT in walk(expr) for expr in walk(score)):
         raise _MismatchError("a score is used as an index")
     extents = [*outer.extents, *(nest.extents[loop] for loop in depth)]

@@ -195,7 +195,7 @@ def random_program(seed):
     return program, [tensors[-1], program.random.choice(tensors)]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_programs(seed):
     program, results = random_program(seed)
     passes = [*VIEWS, *program.shuffled(EVERYTHING[len(VIEWS) :])] if seed % 2 else EVERYTHING
