@@ -41,8 +41,9 @@ class Member(NamedTuple):
 
 
 def is_movable(value: SSAValue, indices: Indices) -> bool:
-    """Whether the access is to a constant, whose dimensions can be put in any order."""
-    return plain_loops(indices) is not None and constant_of(value) is not None
+    """Whether the tensor's dimensions can be put in any order for this access, at no cost."""
+    only_reader = isinstance(value.owner, nn.AttentionOp) and value.has_one_use()
+    return plain_loops(indices) is not None and (only_reader or constant_of(value) is not None)
 
 
 class Group:

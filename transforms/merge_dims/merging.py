@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import cache, partial
 
 from xdsl.dialects import tensor
+from xdsl.dialects.builtin import TensorType
 from xdsl.ir import Block, Operation, SSAValue
 
 from layline.dialects import nn
-from layline.dialects.tensor_types import shape_of
 from layline.dialects.weights import Weight, constant_of, make_constant
 from layline.transforms.dead_code import remove_dead_ops
 from layline.transforms.expressions import Expr, Gather, Position, Read
-from layline.transforms.indexing import Affine, Indices
+from layline.transforms.indexing import Affine, Indices, indices_of, map_of
 from layline.transforms.merge_dims.groups import Group, Member, is_movable
 from layline.transforms.merge_dims.windows import SpatialLoops
 from layline.transforms.nests import Output
@@ -57,6 +57,19 @@ def _runs(loop_count: int, inner: dict[int, int]) -> list[list[int]]:
         while run[-1] in inner:
             run.append(inner[run[-1]])
     return runs
+
+
+def _transposed(value: SSAValue, order: Sequence[int], type: TensorType) -> Operation:
+    """An op that makes a constant, or attention's result, with its dimensions in another order."""
+    if isinstance(op := value.owner, nn.AttentionOp):
+        *maps, own = op.indexing_maps.data
+        indices = indices_of(own.data)
+        maps.append(map_of(tuple(indices[axis] for axis in order), own.data.num_dims))
+        return nn.AttentionOp(op.operands, maps, op.body.clone(), type, op.zero_masked is not None)
+    weight = constant_of(value)
+    assert weight is not None
+    moved = Weight.lazy(type.get_shape(), weight.dtype, lambda: weight.array().transpose(order))
+    return make_constant(moved, type)
 
 
 class _Merger(Reshaper):
@@ -133,22 +146,20 @@ class _Merger(Reshaper):
         return self.build(replace(nest, reductions=reductions, outputs=outputs), sizes, member.op)
 
     def _in_run_order(
-        self, constant: SSAValue, indices: Indices, runs: Sequence[list[int]], user: Operation
+        self, value: SSAValue, indices: Indices, runs: Sequence[list[int]], user: Operation
     ) -> tuple[SSAValue, Indices]:
-        """Transposes a constant, lazily, so that the dimensions of each run are adjacent."""
+        """Reorders the dimensions of a movable tensor so that those of each run are adjacent."""
         axes = {index.loop: axis for axis, index in enumerate(indices)}
         present = sorted([axes[loop] for loop in run] for run in runs if run[0] in axes)
         order = tuple(axis for run in present for axis in run)
         if list(order) == sorted(order):
-            return constant, indices
-        if (constant, order) not in self._transposed:
-            weight = constant_of(constant)
-            assert weight is not None
-            shape = tuple(shape_of(constant)[axis] for axis in order)
-            moved = Weight.lazy(shape, weight.dtype, lambda: weight.array().transpose(order))
-            op = make_constant(moved, type_with_shape(constant, shape))
-            self._transposed[constant, order] = self.define(op, shape, user)
-        return self._transposed[constant, order], tuple(indices[axis] for axis in order)
+            return value, indices
+        if (value, order) not in self._transposed:
+            shape = tuple(self.shapes.of(value)[axis] for axis in order)
+            op = _transposed(value, order, type_with_shape(value, shape))
+            place = value.owner if isinstance(value.owner, nn.AttentionOp) else user
+            self._transposed[value, order] = self.define(op, shape, place)
+        return self._transposed[value, order], tuple(indices[axis] for axis in order)
 
     def reshape(self, value: SSAValue, shape: Shape, user: Operation) -> SSAValue:
         """Merges before a pad rather than after it, which keeps the pad beside its reader."""

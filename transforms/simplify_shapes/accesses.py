@@ -1,10 +1,16 @@
 """Which elements affine indices reach, given the sizes of the loops."""
 
 from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
 
 from layline.transforms.indexing import Affine, Indices
 from layline.transforms.simplify_shapes.algebra import Algebra
 from layline.transforms.simplify_shapes.polynomials import Size
+
+_MOST_POINTS_ENUMERATED = 2**22
 
 
 def index_range(algebra: Algebra, index: Affine, loops: Sequence[Size]) -> tuple[Size, Size]:
@@ -25,6 +31,18 @@ def index_range(algebra: Algebra, index: Affine, loops: Sequence[Size]) -> tuple
             low, high = high, low
         least, greatest = least + low * coefficient, greatest + high * coefficient
     return least, greatest
+
+
+def reach(algebra: Algebra, index: Affine, loops: Sequence[Size]) -> tuple[Size, Size]:
+    """Like `index_range`, but exact for divisions too wherever the loops can be enumerated."""
+    extents = [size if loop in index.loops else 1 for loop, size in enumerate(loops)]
+    static = [extent for extent in extents if isinstance(extent, int)]
+    enumerable = len(static) == len(loops) and 0 < prod(static) <= _MOST_POINTS_ENUMERATED
+    if index.is_linear or not enumerable:
+        return index_range(algebra, index, loops)
+    counters: Any = np.indices(static, sparse=True)
+    values = index.to_expr().eval(counters, ())
+    return int(np.min(values)), int(np.max(values))
 
 
 def without_idle_divisions(algebra: Algebra, index: Affine, loops: Sequence[Size]) -> Affine:

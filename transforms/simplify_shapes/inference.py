@@ -1,9 +1,6 @@
 """Finds every size in a function, and the conditions on which its ops are valid."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from math import prod
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 from xdsl.dialects import affine, cf, tensor
@@ -17,20 +14,20 @@ from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import INLINE_ELEMENTS, constant_of
 from layline.transforms.expressions import Apply, Constant
 from layline.transforms.extents import Dim, extent_of, groups_of, mixed_list
-from layline.transforms.indexing import Affine, Indices, indices_of
+from layline.transforms.indexing import Indices, indices_of
 from layline.transforms.scalar_regions import OpaqueOpError, read_op, scalar_expr
-from layline.transforms.simplify_shapes.accesses import index_range
-from layline.transforms.simplify_shapes.algebra import Algebra, Truth
+from layline.transforms.simplify_shapes.accesses import reach
+from layline.transforms.simplify_shapes.algebra import Algebra
 from layline.transforms.simplify_shapes.polynomials import (
     Condition,
     Polynomial,
     Shape,
     Size,
     common_factor,
-    describe,
     divided,
     product,
 )
+from layline.transforms.simplify_shapes.requirements import Requirements
 from layline.transforms.simplify_shapes.scalars import (
     Meaning,
     affine_size,
@@ -41,16 +38,6 @@ from layline.transforms.simplify_shapes.scalars import (
     meaning_of,
 )
 from layline.transforms.simplify_shapes.slices import Slice, SliceOp, kept_dimensions, pad_amounts
-
-_MOST_POINTS_ENUMERATED = 2**22
-
-
-class Requirement(NamedTuple):
-    """A condition that the program must check, given that it passed the earlier ones."""
-
-    truth: Truth
-    message: str
-    op: Operation
 
 
 def is_plain_cast(op: Operation) -> bool:
@@ -75,21 +62,20 @@ class Shapes:
 
     def __init__(self, block: Block) -> None:
         self.algebra = Algebra()
-        self.requirements: list[Requirement] = []
+        self.requirements = Requirements(self.algebra)
+        self._require = self.requirements.require
         self.understood: set[Operation] = set()
         """The scalar ops and assertions that meanings and requirements stand for."""
         self._meanings: dict[SSAValue, Meaning] = {}
         self._shapes: dict[SSAValue, Shape] = {}
         self._checked_loops: set[object] = set()
-        self._postponed: list[Callable[[], None]] = []
         for argument in block.args:
             self._define_opaque(argument, 0)
         for position, op in enumerate(block.ops, 1):
             if not self._visit(op):
                 for result in op.results:
                     self._define_opaque(result, position)
-        for require in self._postponed:
-            require()
+        self.requirements.finish()
 
     def of(self, value: SSAValue) -> Shape:
         shape = self._shapes.get(value)
@@ -160,7 +146,7 @@ class Shapes:
         if isinstance(op, cf.AssertOp):
             if (truth := as_truth(self.meaning(op.arg))) is not None:
                 self.understood.add(op)
-                self._record(truth, op.msg.data, op)
+                self.requirements.record(truth, op.msg.data, op)
             return True
         if isinstance(op, GenericOp | nn.AttentionOp):
             self._check_loops(op)
@@ -313,10 +299,9 @@ class Shapes:
             reason = f"the slice must lie within dimension {axis}"
             forward = self.algebra.nonnegative(step - 1)
             # The offset stands alone on its side, where no value of it can overflow.
-            for margin in [(first, 0), (last - span, first)] + (
-                [] if forward else [(last, first), (first, -span)]
-            ):
-                self._require_unless_empty(op, *margin, [] if forward else sizes, reason)
+            margins = [(first, 0), (last - span, first), (last, first), (first, -span)]
+            for margin in margins[:2] if forward else margins:
+                self.requirements.unless_empty(op, *margin, [] if forward else sizes, reason)
         return [sizes[axis] for axis in kept_dimensions(op)]
 
     def _check_element(self, op: Operation, source: SSAValue, indices: Sequence[SSAValue]) -> None:
@@ -373,68 +358,7 @@ class Shapes:
         for subject, index, size in accesses:
             if index.loop is None:
                 loops = tuple(map(self.algebra.resolve, loops))
-                least, greatest = self._reach(index, loops)
+                least, greatest = reach(self.algebra, index, loops)
                 reason = f"index {index} must stay within {subject}"
-                self._require_unless_empty(op, least, 0, loops, reason)
-                self._require_unless_empty(op, size - 1, greatest, loops, reason)
-
-    def _reach(self, index: Affine, loops: Shape) -> tuple[Size, Size]:
-        extents = [loops[loop] if loop in index.loops else 1 for loop in range(len(loops))]
-        static = [extent for extent in extents if isinstance(extent, int)]
-        enumerable = len(static) == len(loops) and 0 < prod(static) <= _MOST_POINTS_ENUMERATED
-        if index.is_linear or not enumerable:
-            return index_range(self.algebra, index, loops)
-        values = index.to_expr().eval(np.indices(static, sparse=True), ())  # pyright: ignore[reportArgumentType]
-        return int(np.min(values)), int(np.max(values))
-
-    def _require_unless_empty(
-        self, op: Operation, larger: Size, smaller: Size, sizes: Sequence[Size], reason: str
-    ) -> None:
-        if sizes:
-            # Later checks may yet show that nothing is empty, which makes this one simpler.
-            self._postponed.append(
-                partial(self._require_guarded, op, larger, smaller, sizes, reason)
-            )
-        else:
-            self._require(op, "sge", larger, smaller, reason)
-
-    def _require_guarded(
-        self, op: Operation, larger: Size, smaller: Size, sizes: Sequence[Size], reason: str
-    ) -> None:
-        algebra = self.algebra
-        larger, smaller, *sizes = map(algebra.resolve, (larger, smaller, *sizes))
-        if algebra.compare("sge", larger, smaller) is True:
-            return
-        varying = dict.fromkeys(size for size in sizes if not algebra.nonnegative(size - 1))
-        is_empty = algebra.compare("eq", algebra.resolve(product(varying)), 0)
-        guarded = algebra.select(is_empty, smaller, larger)
-        self._require(op, "sge", guarded, smaller, reason, shown=larger)
-
-    def _require(
-        self,
-        op: Operation,
-        predicate: str,
-        left: Size,
-        right: Size,
-        reason: str,
-        shown: Size | None = None,
-    ) -> None:
-        """Makes the program check a comparison. The message has `shown` in place of `left`."""
-        if left == right and predicate != "sgt":
-            return
-        left, right = self.algebra.resolve(left), self.algebra.resolve(right)
-        truth = self.algebra.compare(predicate, left, right)
-        if truth is True:
-            return
-        sign = {"eq": "==", "sge": ">=", "sgt": ">"}[predicate]
-        claim = f"{describe(left if shown is None else shown)} {sign} {describe(right)}"
-        message = f"wrong shape for {op.name}: {reason} (expected {claim})"
-        if truth is False:
-            raise error_at(op, message)
-        self._record(truth, message, op)
-
-    def _record(self, truth: Truth, message: str, op: Operation) -> None:
-        if truth is not True:
-            self.requirements.append(Requirement(truth, message, op))
-        if isinstance(truth, Condition):
-            self.algebra.assume(truth)
+                self.requirements.unless_empty(op, least, 0, loops, reason)
+                self.requirements.unless_empty(op, size - 1, greatest, loops, reason)

@@ -31,6 +31,7 @@ from layline.transforms.simplify_shapes.inference import Shapes, is_plain_cast
 from layline.transforms.simplify_shapes.polynomials import Shape, Size, product
 from layline.transforms.simplify_shapes.slices import Mixed
 
+_NO_ENCODING = NoneAttr()
 _Op = TypeVar("_Op", bound=Operation)
 
 
@@ -60,10 +61,20 @@ def is_reshape(op: Operation) -> bool:
 def has_encodings(op: Operation) -> bool:
     """An encoding describes one shape, so the tensors of such an op must keep theirs."""
     return any(
-        isinstance(type := value.type, TensorType) and not isinstance(type.encoding, NoneAttr)
-        for inner in (op.walk() if op.regions else (op,))
+        not isinstance(getattr(value.type, "encoding", _NO_ENCODING), NoneAttr)
+        for inner in _with_nested(op)
         for value in (*inner.operands, *inner.results)
     )
+
+
+def _with_nested(op: Operation) -> list[Operation]:
+    """What `op.walk()` gives, several times faster."""
+    ops = [op]
+    for outer in ops:
+        for region in outer.regions:
+            for block in region.blocks:
+                ops += block.ops
+    return ops
 
 
 def reshaped_weight(weight: Weight, shape: Sequence[int]) -> Weight:
@@ -198,8 +209,10 @@ class Reshaper:
 
         Views go before `user`, which must be given if the op is nested in it.
         """
+        if not self._origins:
+            return
         user = user or op
-        for inner in op.walk() if op.regions else (op,):
+        for inner in _with_nested(op):
             for position, operand in enumerate(inner.operands):
                 if operand in self._origins:
                     view = self.view(operand, self.shapes.of(operand), user)

@@ -24,6 +24,8 @@ from layline.transforms.simplify_shapes.reshaping import (
 from layline.transforms.simplify_shapes.scalars import as_size, as_truth, is_size_type
 from layline.transforms.simplify_shapes.slices import Mixed, Slice
 
+_ON_SCALARS = ("arith.", "math.", "linalg.yield")
+
 
 def simplify_shapes(block: Block) -> tuple[Shapes, Emitter]:
     """Simplifies a function's body, leaving dead ops in it.
@@ -36,7 +38,7 @@ def simplify_shapes(block: Block) -> tuple[Shapes, Emitter]:
     shapes = Shapes(block)
     ops = list(block.ops)
     emitter = Emitter(shapes, block)
-    for truth, message, op in shapes.requirements:
+    for truth, message, op in shapes.requirements.listed:
         emitter.check(truth, message, op.location)
     rewriter = _Rewriter(shapes, emitter)
     for op in ops:
@@ -167,7 +169,7 @@ class _Rewriter(Reshaper):
 
     def _generic(self, op: GenericOp) -> None:
         uses_indices = False
-        for inner in list(op.body.block.ops):
+        for inner in [o for o in op.body.block.ops if not o.name.startswith(_ON_SCALARS)]:
             if (
                 isinstance(inner, tensor.DimOp)
                 and (size := self.shapes.dimension(inner)) is not None
@@ -177,7 +179,7 @@ class _Rewriter(Reshaper):
             uses_indices |= isinstance(inner, tensor.ExtractOp | IndexOp | cf.AssertOp)
             if isinstance(inner, tensor.ExtractOp):
                 inner.operands[0] = self._tensor(inner.tensor, op)
-            elif not inner.name.startswith(("arith.", "math.", "linalg.yield")):
+            else:
                 self.restore_operands(inner, op)
         changed = False
         for position, operand in enumerate(op.operands):
