@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
@@ -31,6 +32,14 @@ class Options:
     """Representative argument shapes for costs, each like `arg0=4x128`."""
     dump_problem: str | None = None
     """A file to receive the layout problem."""
+    precision: str | None = None
+    """`f32` or `bf16` for the operands of products; None keeps the model's own types."""
+    timing_only: bool = False
+    """A simulator counts cycles, and computes no results."""
+    trace: str | None = None
+    """A file to receive a simulator's trace."""
+    resident: tuple[int, ...] = ()
+    """The arguments that already sit in the device's memory."""
 
 
 class Executable(ABC):
@@ -40,15 +49,21 @@ class Executable(ABC):
     def __call__(self, *arguments: Any) -> Any:
         """Checks the arguments and runs. Returns an array, or a tuple for several results."""
 
-    def statistics(self) -> dict[str, int]:
+    def statistics(self) -> dict[str, float]:
         """Figures from the latest run, such as `peak_bytes`."""
         return {}
+
+    def working_dtypes(self) -> Sequence[np.dtype]:
+        """Number formats that it computes in, beyond the model's own."""
+        return ()
 
 
 class Target(ABC):
     """A back end, registered in the entry-point group `layline.targets`."""
 
     name: ClassVar[str]
+    extra_options: ClassVar[frozenset[str]] = frozenset()
+    """Which of `precision`, `timing_only`, `trace` and `resident` it takes."""
 
     @abstractmethod
     def passes(self, options: Options) -> Sequence[ModulePass]:
