@@ -180,7 +180,7 @@ def _failure(result: Allocation, rows: Sequence[Row], args: argparse.Namespace) 
     elif args.steps is not None or (args.timeout is not None and result.seconds >= args.timeout):
         cause = "the search reached its limit"
     else:
-        cause = "no greedy pass fits, and the problem is too large to search"
+        cause = "the problem is too large to search"
     return f"timeout: {cause}. A placement may still exist"
 
 

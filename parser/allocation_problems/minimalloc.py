@@ -59,13 +59,14 @@ def _integer(text: str, column: str) -> int:
 class _Columns:
     def __init__(self, header: list[str]) -> None:
         names = [_column(cell) for cell in header]
-        self.width = len(names)
-        self.index = {name: names.index(name) for name in (*_REQUIRED, *_OPTIONAL) if name in names}
-        self.needed = max(self.index.values()) + 1
-        self.inclusive = int("end" in map(_heading, header))
         for name in _REQUIRED:
             if name not in names:
                 raise _RowError(f"the header lacks {name}")
+        self.width = len(names)
+        self.named = max(number for number, name in enumerate(names, 1) if name)
+        self.index = {name: names.index(name) for name in (*_REQUIRED, *_OPTIONAL) if name in names}
+        self.needed = max(self.index.values()) + 1
+        self.inclusive = int("end" in map(_heading, header))
         absent = [name for name in _OPTIONAL if name not in names]
         for name in names:
             if name in self.index and names.count(name) > 1:
@@ -88,6 +89,8 @@ class _Columns:
     def row(self, cells: list[str], slot: int, line: int) -> Row:
         if len(cells) < self.needed or "".join(cells[self.width :]).strip():
             raise _RowError(f"the row has {len(cells)} fields, and the header {self.width}")
+        if "".join(cells[self.named :]).strip():
+            raise _RowError("the row has a field in a column with no heading")
         index = self.index
         lower = _integer(cells[index["lower"]], "lower")
         upper = _integer(cells[index["upper"]], "upper") + self.inclusive

@@ -13,6 +13,7 @@ from layline.solvers.allocation.problem import LIMIT
 
 _BUFFERS, _POOLS = ("problem", "buffers"), ("problem", "pools")
 _CONSTRAINTS = ("problem", "constraints")
+_KINDS = ("colocations", "separations", "temporal_exclusions", "pinned_allocations")
 
 
 def _alive_in(intervals: Iterable[tuple[int, int]], size: int, alignment: int) -> Buffer:
@@ -109,6 +110,9 @@ def read_pypto(text: str, file: str, pool_name: str | None) -> ProblemFile:
     document = Document(text, file)
     if document.get(("schema_version",), default=1) != 1:
         raise document.error(("schema_version",), "must be 1")
+    for kind in document.get(_CONSTRAINTS, dict):
+        if kind not in _KINDS:
+            raise document.error((*_CONSTRAINTS, kind), "is not a known kind of constraint")
     capture = _Capture(document)
     pool = capture.choose_pool(pool_name)
     groups = capture.colocated(pool)

@@ -75,7 +75,7 @@ class Geometry:
         ]
         self.piece_start = self.owner.searchsorted(np.arange(self.count + 1))
 
-        moments, deaths = np.unique(starts), np.sort(ends)
+        moments, deaths = np.sort(starts), np.sort(ends)
         next_death = deaths[deaths.searchsorted(moments, "right")]
         self.moments = moments[next_death <= np.append(moments[1:], LIMIT)]
         self.sections = max(len(self.moments), 1)

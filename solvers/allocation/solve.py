@@ -1,7 +1,6 @@
 """Greedy passes first, then a search in each phase for which they were not enough."""
 
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from layline.solvers.allocation.state import table_size
 
 STRATEGIES = ("auto", "telamalloc", "greedy")
 
-_GREEDY_BUFFERS = 120_000  # All greedy passes together place about this many buffers at most.
+_GREEDY_BUFFERS = 120_000  # Passes that only lower the peak stop after placing this many.
 _GREEDY_REACH = 1.12  # Further passes rarely make up for missing the capacity by more than this.
 _TABLE_LIMIT = 16_000_000  # Entries; a phase that needs more is not searched.
 _MINIMIZING_WORK = 2_000_000_000  # The default effort for lowering the peak; see work_per_step.
@@ -61,16 +60,20 @@ class _Solver:
             self._phases[number] = _Phase(problem, self._indices(number), telamalloc, self.seed)
         return self._phases[number]
 
-    def run_greedy(self, goal: int, give_up_above: float) -> None:
-        """Keeps the best pass for each phase, until the peak is down to `goal`."""
+    def run_greedy(self, capacity: int, wanted: int) -> None:
+        """Keeps the best pass for each phase. Makes `wanted` passes, or more if they do not fit."""
         g = self.geometry
-        passes = islice(greedy_placements(g), max(_GREEDY_BUFFERS // g.count, 1))
-        for number, offsets in enumerate(passes):
+        wanted = min(wanted, _GREEDY_BUFFERS // g.count)
+        for passes, offsets in enumerate(greedy_placements(g), 1):
             peaks = np.maximum.reduceat((offsets + g.size)[self.order], self.phase_start[:-1])
             improved = self.order[np.repeat(peaks < self.peaks, np.diff(self.phase_start))]
             self.offsets[improved] = offsets[improved]
             self.peaks = np.minimum(self.peaks, peaks)
-            if self.peak <= goal or self.budget.late or (number and self.peak > give_up_above):
+            if self.peak <= capacity:
+                done = passes >= wanted or self.peak == self.lower_bound
+            else:
+                done = passes > 1 and self.peak > capacity * _GREEDY_REACH and self.budget.steps > 0
+            if done or self.budget.late:
                 break
 
     def fit(self, capacity: int, steps: float) -> Status:
@@ -158,8 +161,7 @@ def allocate(
     status: Status = "infeasible"
     if solver.conflict is None:
         if strategy != "telamalloc":
-            goal = solver.lower_bound if minimize or problem.capacity is None else capacity
-            solver.run_greedy(goal, capacity * _GREEDY_REACH if budget.steps else LIMIT)
+            solver.run_greedy(capacity, LIMIT if minimize else 3 if problem.capacity is None else 1)
         # Patience grows in rounds, so that a hard phase cannot hide an infeasible one.
         patience, status = 1 << 18, "timeout"
         while status == "timeout" and patience < LIMIT:
