@@ -41,11 +41,10 @@ class Loops:
         self.nest = nest
         self.sizes = sizes
         self._shapes = shapes
-        self._exprs = walk(*nest.roots)
-        self.has_gathers = any(isinstance(expr, Gather) for expr in self._exprs)
+        self.exprs = walk(*nest.roots)
         self.whole: set[int] = set()
         """The loops of windows, and dynamic loops that have an offset or a stride."""
-        accesses = [expr.indices for expr in self._exprs if isinstance(expr, Read)]
+        accesses = [expr.indices for expr in self.exprs if isinstance(expr, Read)]
         for indices in accesses + [output.indices for output in nest.outputs]:
             for index in indices:
                 if index.loop is None and index.terms:
@@ -55,17 +54,17 @@ class Loops:
                     )
 
     def inputs(self) -> Iterator[Access]:
-        for expr in self._exprs:
+        for expr in self.exprs:
             if isinstance(expr, Read):
                 yield self.access(expr.tensor, expr.indices)
             elif isinstance(expr, Gather):
-                yield self._gather_access(expr)
+                yield self.gather_access(expr)
 
     def access(self, tensor: SSAValue, indices: Sequence[Affine | None]) -> Access:
         sizes = zip(indices, self._shapes.of(tensor), strict=True)
         return Access(tensor, tuple(self._loop_along(index, size) for index, size in sizes))
 
-    def _gather_access(self, gather: Gather) -> Access:
+    def gather_access(self, gather: Gather) -> Access:
         indices = [index.index if isinstance(index, Position) else None for index in gather.indices]
         return self.access(gather.tensor, indices)
 
@@ -104,7 +103,7 @@ class _Split:
     def apply(self, view: View) -> tuple[Nest, Shape]:
         nest = self._loops.nest
         new: dict[Expr, Expr] = {}
-        for old in self._loops._exprs:
+        for old in self._loops.exprs:
             if isinstance(old, Read):
                 shape, indices = self._accessed(old.tensor, old.indices)
                 new[old] = Read(view(old.tensor, shape), indices)
@@ -148,7 +147,7 @@ class _Split:
     def _gather(self, gather: Gather, indices: Sequence[Expr], view: View) -> Gather:
         shape: list[Size] = []
         new: list[Expr] = []
-        along = self._loops._gather_access(gather).loops
+        along = self._loops.gather_access(gather).loops
         for index, size, loop in zip(indices, self._shapes.of(gather.tensor), along, strict=True):
             if loop is not None:
                 shape += self._factors[loop]

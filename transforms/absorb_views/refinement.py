@@ -20,7 +20,7 @@ from layline.transforms.absorb_views.composition import Views, is_uniform
 from layline.transforms.absorb_views.dimensions import Dimension, unify
 from layline.transforms.absorb_views.loops import Access, Loops, keep_outputs
 from layline.transforms.dataflow import is_pure
-from layline.transforms.expressions import Accumulator, Expr, Read
+from layline.transforms.expressions import Accumulator, Expr, Gather, Position, Read, walk
 from layline.transforms.indexing import loop_indices
 from layline.transforms.nests import Nest, Output
 from layline.transforms.simplify_shapes import slices
@@ -214,7 +214,7 @@ class _Rebuilder(Reshaper):
         )
         nest = self._with_fresh_inits(replace(nest, extents=self.extents(sizes)), sizes, op)
         nest = self._composed.compose(nest, sizes)
-        if loops.has_gathers:
+        if any(isinstance(expr, Gather | Position) for expr in walk(*nest.roots)):
             nest = simplify_body(nest, sizes, self.shapes)
         element = Views.element_of(nest)
         view = Views.as_transposition(element, len(sizes))

@@ -84,14 +84,16 @@ class Algebra:
             return left
         if self.nonnegative(left - right):
             return right
-        return self._compound("minsi", (left, right), *map(min, bounds(left), bounds(right)))
+        low, high = map(min, bounds(left), bounds(right))
+        return self._compound("minsi", (left, right), low, high)
 
     def maximum(self, left: Size, right: Size) -> Size:
         if self.nonnegative(left - right):
             return left
         if self.nonnegative(right - left):
             return right
-        return self._compound("maxsi", (left, right), *map(max, bounds(left), bounds(right)))
+        low, high = map(max, bounds(left), bounds(right))
+        return self._compound("maxsi", (left, right), low, high)
 
     def select(self, condition: Truth, chosen: Size, other: Size) -> Size:
         if isinstance(condition, bool):

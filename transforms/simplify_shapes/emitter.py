@@ -85,11 +85,14 @@ class Emitter:
         return self._place(op, size).results[0]
 
     def _arithmetic_op(self, size: Size) -> Operation:
-        *others, (monomial, coefficient) = sorted(terms_of(size), key=lambda term: term[1] < 0)
-        if others:
-            last = self.value(from_terms([(monomial, abs(coefficient))]))
-            combine = arith.AddiOp if coefficient > 0 else arith.SubiOp
-            return combine(self.value(from_terms(others)), last)
+        terms = terms_of(size)
+        added = from_terms(term for term in terms if term[1] > 0)
+        if added not in (0, size):
+            return arith.SubiOp(self.value(added), self.value(added - size))
+        if len(terms) > 1:
+            half = from_terms(terms[: (len(terms) + 1) // 2])
+            return arith.AddiOp(self.value(half), self.value(size - half))
+        ((monomial, coefficient),) = terms
         if coefficient != 1:
             return arith.MuliOp(self.value(from_terms([(monomial, 1)])), self.value(coefficient))
         rest = from_terms([(monomial[:-1], 1)])

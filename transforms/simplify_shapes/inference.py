@@ -300,8 +300,10 @@ class Shapes:
             forward = self.algebra.nonnegative(step - 1)
             # The offset stands alone on its side, where no value of it can overflow.
             margins = [(first, 0), (last - span, first), (last, first), (first, -span)]
-            for margin in margins[:2] if forward else margins:
-                self.requirements.unless_empty(op, *margin, [] if forward else sizes, reason)
+            for larger, smaller in margins[:2] if forward else margins:
+                self.requirements.unless_empty(
+                    op, larger, smaller, [] if forward else sizes, reason
+                )
         return [sizes[axis] for axis in kept_dimensions(op)]
 
     def _check_element(self, op: Operation, source: SSAValue, indices: Sequence[SSAValue]) -> None:

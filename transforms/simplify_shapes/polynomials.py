@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import reduce
 from math import gcd, inf
-from operator import mul
 from typing import NamedTuple
 
 from xdsl.ir import BlockArgument, SSAValue
@@ -124,7 +122,10 @@ def _term_order(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return reduce(mul, sizes, 1)
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
 
 
 def atoms_of(*sizes: Size) -> list[Atom]:

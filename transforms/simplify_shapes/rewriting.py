@@ -143,9 +143,9 @@ class _Rewriter(Reshaper):
             case tensor.SplatOp():
                 new = tensor.SplatOp(op.input, self.dynamic_sizes(shape), type)
             case tensor.ExtractSliceOp():
-                new = tensor.ExtractSliceOp(
-                    self._tensor(op.source, op), *map(self._folded, Slice.of(op)), type
-                )
+                offsets, sizes, strides = map(self._folded, Slice.of(op))
+                source = self._tensor(op.source, op)
+                new = tensor.ExtractSliceOp(source, offsets, sizes, strides, type)
             case tensor.InsertSliceOp():
                 source, dest = self._tensor(op.source, op), self._tensor(op.dest, op)
                 new = slices.insert_slice(source, dest, Slice(*map(self._folded, Slice.of(op))))
