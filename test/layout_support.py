@@ -76,3 +76,19 @@ def brute_force(problem, among=None):
     choices = product(*(range(len(op.costs)) for op in problem.operators))
     costs = (total(problem, rows, among) for rows in choices)
     return min((cost for cost in costs if cost is not None), default=None)
+
+
+def tangle(seed, operators, edges, layouts=3, top=100):
+    """A random graph with random costs on its edges, whose bounds are far from tight."""
+    rng = random.Random(seed)
+    builder = ProblemBuilder()
+    inputs, outputs = [[] for _ in range(operators)], [[] for _ in range(operators)]
+    for edge in range(edges):
+        matrix = [[rng.randint(0, top) for _ in range(layouts)] for _ in range(layouts)]
+        a, b = sorted(rng.sample(range(operators), 2))
+        outputs[a].append(builder.tensor(f"t{edge}", matrix))
+        inputs[b].append(outputs[a][-1])
+    for op, (ins, outs) in enumerate(zip(inputs, outputs, strict=True)):
+        rows = [Row([layout] * len(ins + outs), 0) for layout in range(layouts)]
+        builder.operator(f"op{op}", ins, outs, rows)
+    return builder.build()

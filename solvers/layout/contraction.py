@@ -13,7 +13,9 @@ from layline.solvers.layout.network import Network, Outcome
 from layline.solvers.layout.ragged import (
     Array,
     argminima,
+    chunks,
     enumerated,
+    gather,
     matrix_cells,
     minima,
     ranges,
@@ -24,10 +26,10 @@ _FEWEST = 8
 """A round costs as much as eliminating this many variables one by one."""
 
 _MAX_SUMS = 1 << 22
-"""Sums formed in one round, which bounds its memory."""
+"""Sums formed for one variable, which bounds the memory."""
 
 
-class _Round(NamedTuple):
+class _Batch(NamedTuple):
     """What is needed to choose values for `variables` once their neighbours have theirs."""
 
     variables: Array
@@ -44,21 +46,25 @@ class Contraction:
         self._ground = len(network.sizes)
         self._sizes = sizes = np.concatenate([network.sizes, [1]])
         self._starts = starts_of(sizes)
-        self._rounds: list[_Round] = []
+        self._batches: list[_Batch] = []
         areas = network.areas()
-        self._free = int(sizes.max())  # The pool opens with the zero costs of edges to the ground.
-        pool = np.zeros(2 * (self._free + int(areas.sum())), network.pool.dtype)
+        first = int(sizes.max())  # The pool opens with the zero costs of edges to the ground.
+        self._free = first + int(areas.sum())
+        pool = np.empty(3 * self._free, network.pool.dtype)
+        pool[:first] = 0
+        gather(network.pool, network.offsets, areas, pool[first:])
         unary = np.concatenate([network.unary, pool[:1]])
-        self._network = Network(sizes, unary, *[areas[:0]] * 3, pool)
-        cells = network.pool[ranges(network.offsets, areas)]
-        self._add_edges(slice(0), network.heads, network.tails, cells)
+        self._network = Network(sizes, unary, areas[:0], areas[:0], areas[:0], pool)
+        self._add_edges(slice(0), network.heads, network.tails, first)
 
         # Multiples of the golden ratio: no long run of neighbours waits for its end to go first.
         self._priorities = np.arange(len(sizes)) * 0.6180339887498949 % 1
-        alive = np.ones(len(sizes), bool)
         while not budget.expired and self._eliminate_some():
-            alive[self._rounds[-1].variables] = False
-        budget.spend(50 * self._free + 200_000 * (1 + len(self._rounds)))
+            pass
+        budget.spend(50 * self._free + 200_000 * (1 + len(self._batches)))
+        alive = np.ones(len(sizes), bool)
+        for done in self._batches:
+            alive[done.variables] = False
 
         network = self._network
         connected = network.degrees() > 0
@@ -69,17 +75,23 @@ class Contraction:
         self._lone_values = argminima(lone, sizes[self._lone])
         self.constant = unary[self._starts[self._lone] + self._lone_values].sum()
 
-    def _add_edges(self, keep: Array | slice, heads: Array, tails: Array, cells: Array) -> None:
-        """Adds edges to those in `keep`. An edge to a variable with one value is a unary cost."""
-        network, sizes = self._network, self._sizes
-        pool, end = network.pool, self._free + len(cells)
+    def _store(self, cells: Array) -> None:
+        pool, end = self._network.pool, self._free + len(cells)
         if end > len(pool):
-            pool = np.concatenate([pool[: self._free], np.zeros(end, pool.dtype)])
+            pool = np.concatenate([pool[: self._free], np.empty(end, pool.dtype)])
+            self._network = self._network._replace(pool=pool)
         pool[self._free : end] = cells
+        self._free = end
+
+    def _add_edges(self, keep: Array | slice, heads: Array, tails: Array, first: int) -> None:
+        """Adds edges, whose costs are in the pool from `first` on, to those in `keep`.
+
+        An edge to a variable with one value becomes a unary cost.
+        """
+        network, sizes, pool = self._network, self._sizes, self._network.pool
         heights, widths = sizes[heads], sizes[tails]
         areas = heights * widths
-        offsets = starts_of(areas) + self._free
-        self._free = end
+        offsets = starts_of(areas) + first
         flat = np.minimum(heights, widths) == 1
         if flat.any():
             starts = self._starts[np.where(widths == 1, heads, tails)[flat]]
@@ -115,55 +127,65 @@ class Contraction:
         size, (height, width) = sizes[variables], sizes[neighbours]
         area = height * width
         cheap = (area <= 2 * size * (height + width) + 64) & (area * size <= _MAX_SUMS)
-        own = np.where(cheap, self._priorities[variables] + degrees[variables], 9)
-        ranks = np.full(len(sizes), 9.0)
+        own = np.where(cheap, self._priorities[variables] + np.log2(area * size) / 3, 99)
+        ranks = np.full(len(sizes), 99.0)
         chosen = np.zeros(len(variables), bool)
         for _ in range(2):
             ranks[variables] = own
-            ranks[neighbours.compress(chosen, axis=1)] = 9
+            ranks[neighbours.compress(chosen, axis=1)] = 99
             own = ranks[variables]
             chosen |= own < ranks[neighbours].min(axis=0)
         picks = chosen.nonzero()[0]
-        picks = picks[(area * size)[picks].cumsum() <= _MAX_SUMS]
-        if chosen.sum() < _FEWEST + len(ends) // 400:
-            picks = picks[:0]
         return variables[picks], neighbours.take(picks, axis=1), halves.take(picks, axis=1)
 
     def _eliminate_some(self) -> bool:
         variables, neighbours, halves = self._choose()
-        if not len(variables):
+        network, sizes, first = self._network, self._sizes, self._free
+        count = len(network.heads)
+        if len(variables) < _FEWEST + count // 200:
             return False
-        network, sizes, count = self._network, self._sizes, len(self._network.heads)
+        offsets = np.concatenate([network.offsets, network.offsets, [0]])[halves]
+        flipped = halves < count
+        for chunk in chunks(sizes[variables] * sizes[neighbours[0]] * sizes[neighbours[1]]):
+            self._eliminate(
+                variables[chunk], neighbours[:, chunk], offsets[:, chunk], flipped[:, chunk]
+            )
+        keep = np.ones(2 * count + 1, bool)
+        keep[halves] = False
+        self._add_edges(keep[:count] & keep[count:-1], neighbours[0], neighbours[1], first)
+        self._network = self._network.merge_parallel()
+        return True
+
+    def _eliminate(
+        self, variables: Array, neighbours: Array, offsets: Array, flipped: Array
+    ) -> None:
+        """Stores, for each variable, the costs of an edge between its two neighbours."""
+        network, sizes = self._network, self._sizes
         size, reach = sizes[variables], sizes[neighbours]
 
         # Copy both edges of each variable, with a row for each value of the neighbour.
         lengths = np.concatenate([size, size])
-        flipped = (halves < count).ravel()
-        offsets = np.concatenate([network.offsets, network.offsets, [0]])[halves].ravel()
-        tables = network.pool[matrix_cells(offsets, reach.ravel(), lengths, flipped)]
+        tables = network.pool[
+            matrix_cells(offsets.ravel(), reach.ravel(), lengths, flipped.ravel())
+        ]
         starts = starts_of(reach.ravel() * lengths).reshape(2, -1)
         owner, row = enumerated(reach[0])
         length, width = size[owner], reach[1][owner]
         tables[: starts[1, 0]] += network.unary[ranges(self._starts[variables][owner], length)]
-        self._rounds.append(_Round(variables, neighbours, starts, tables))
+        self._batches.append(_Batch(variables, neighbours, starts, tables))
 
         # Add each row of the first table to all of the second, and minimise over the variable.
-        sums = tables[ranges(starts[1][owner], length * width)]
+        sums = tables.take(ranges(starts[1][owner], length * width))
         lengths = length.repeat(width)
-        sums += tables[ranges((starts[0][owner] + row * length).repeat(width), lengths)]
-        keep = np.ones(2 * count + 1, bool)
-        keep[halves] = False
-        keep = keep[:count] & keep[count:-1]
-        self._add_edges(keep, neighbours[0], neighbours[1], minima(sums, starts_of(lengths)))
-        self._network = self._network.merge_parallel()
-        return True
+        sums += tables.take(ranges((starts[0][owner] + row * length).repeat(width), lengths))
+        self._store(minima(sums, starts_of(lengths)))
 
     def expand(self, core: Outcome) -> Outcome:
         """The outcome for the whole network, given that of the core."""
         values = np.zeros(len(self._sizes), np.int64)
         values[self._kept] = core.values
         values[self._lone] = self._lone_values
-        for variables, neighbours, starts, tables in reversed(self._rounds):
+        for variables, neighbours, starts, tables in reversed(self._batches):
             size = self._sizes[variables]
             first, second = starts + values[neighbours] * size
             cells = ranges(first, size)

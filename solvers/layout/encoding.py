@@ -18,8 +18,8 @@ from layline.solvers.layout.ragged import Array, enumerated, ranges, starts_of
 SCALE = 64
 """Networks count in fractions of a cost, so that bounds can share one out and stay exact."""
 
-_GROUP_SIZES = np.array([0, 0, 16, 7, 6])
-"""The layouts in a group, by number of uses: at most 137 sets."""
+_GROUP = 6
+"""The most layouts in a group. Smaller groups weaken the bounds; larger ones have too many sets."""
 
 
 @cache
@@ -67,11 +67,10 @@ def encode(problem: Problem, dtype: type = float) -> Network:
     shared = (problem.use_counts > 1).nonzero()[0]
     first = asked_before[slot_starts[shared]]
     total = asked.searchsorted(slot_starts[shared] + problem.matrix_widths[shared]) - first
-    most = _GROUP_SIZES[np.minimum(problem.use_counts[shared], len(_GROUP_SIZES) - 1)]
-    parent, position = enumerated(-(-total // most))
-    skipped = position * most[parent]
+    parent, position = enumerated(-(-total // _GROUP))
+    skipped = position * _GROUP
     group_tensors, group_firsts = shared[parent], first[parent] + skipped
-    group_sizes = np.minimum(most[parent], total[parent] - skipped)
+    group_sizes = np.minimum(_GROUP, total[parent] - skipped)
     group_uses = np.minimum(problem.use_counts[group_tensors], group_sizes)
     kinds = (group_sizes * 32 + group_uses) * 2 + (group_sizes == total[parent])
     use_starts = starts_of(problem.use_counts)

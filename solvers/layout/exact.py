@@ -15,21 +15,22 @@ from layline.solvers.layout.ascent import Ascent
 from layline.solvers.layout.budget import Budget
 from layline.solvers.layout.contraction import Contraction
 from layline.solvers.layout.network import INF, Network, Outcome
-from layline.solvers.layout.ragged import argminima
+from layline.solvers.layout.ragged import argminima, starts_of
 
-SWEEPS = (8, 24, 100, 400)
+_SWEEPS = (12, 24, 100, 400)
 """Sweeps of dual ascent before each attempt at a proof."""
 
 _MAX_ASCENT = 2e8
 """An attempt whose sweeps visit more costs than this is the last."""
 
-_FEW_VARIABLES = 60
+_FEW_VARIABLES = 80
 """Up to here, DP is tried before any bound."""
 
 _HUB_DEGREE = 8
 """A region does not spread through a variable with more edges: it would swallow the graph."""
 
-HALO = 1
+_QUICK_WORK = 1_000_000
+"""Cells of DP that cost less than setting up a bound."""
 
 
 class Minimizer(NamedTuple):
@@ -47,17 +48,19 @@ class Minimizer(NamedTuple):
 
     def _minimize_core(self, core: Network, step: int) -> Outcome:
         few = len(core.sizes) <= _FEW_VARIABLES
-        if few and (outcome := dp.minimize(core, 10 * core.areas().sum() + 200_000, self.budget)):
+        if few and (outcome := dp.minimize(core, _QUICK_WORK, self.budget)):
             return outcome
         ascent = Ascent(core)
         outcome = Outcome(np.zeros_like(core.sizes), INF, True)
-        for sweeps in SWEEPS:
+        for sweeps in _SWEEPS:
             ascent.sweep(sweeps, self.budget)
             shifted, constant = ascent.shifted()
             if constant == INF:
                 return Outcome(outcome.values, INF, True)
+            if few and (pruned := self._prune(shifted)):
+                return pruned._replace(bound=pruned.bound + constant)
             outcome, final = self._mend(shifted, step)
-            last = sweeps == SWEEPS[-1] or sweeps * ascent.work > _MAX_ASCENT
+            last = sweeps == _SWEEPS[-1] or sweeps * ascent.work > _MAX_ASCENT
             if not final:
                 # DP may take about as long as the next round of sweeps would.
                 limit = dp.MAX_WORK if last else 16 * sweeps * ascent.work
@@ -73,6 +76,21 @@ class Minimizer(NamedTuple):
                 break
         return outcome
 
+    def _prune(self, network: Network) -> Outcome | None:
+        """DP on the cheapest values gives a total. No value that alone costs more can be needed."""
+        ceiling = np.sort(network.unary)[min(len(network.unary) - 1, 3 * len(network.sizes))]
+        while True:
+            keep = network.unary <= ceiling
+            restricted, originals = network.restricted(keep)
+            outcome = dp.minimize(restricted, _QUICK_WORK, self.budget)
+            if outcome is None:
+                return None
+            if outcome.bound <= network.unary[~keep].min(initial=INF):
+                return outcome._replace(
+                    values=originals[starts_of(restricted.sizes) + outcome.values]
+                )
+            ceiling = outcome.bound
+
     def _mend(self, network: Network, step: int) -> tuple[Outcome, bool]:
         """Solves growing regions. The flag is false if they outgrew half of the network."""
         heads, tails, count = network.heads, network.tails, len(network.sizes)
@@ -86,7 +104,7 @@ class Minimizer(NamedTuple):
             if self.budget.expired:
                 break
             fresh = costs > 0
-            for _ in range(HALO + attempt * attempt // 4):
+            for _ in range(1 + attempt * attempt // 4):
                 reached = np.zeros(count, bool)
                 reached[heads[fresh]] = reached[tails[fresh]] = True
                 reached &= spreads
@@ -102,7 +120,8 @@ class Minimizer(NamedTuple):
             variables, edges = changed.nonzero()[0], (active & changed[heads]).nonzero()[0]
             part = network.part(variables, edges)
             outcome = self.minimize(part)
-            values[variables] = outcome.values
+            if outcome.proved or part.cost_of(outcome.values) < part.cost_of(values[variables]):
+                values[variables] = outcome.values
             settled = network.part((~changed).nonzero()[0], active & ~changed[heads])
             bound = max(bound, outcome.bound + settled.cost_of(values[~changed]))
             if bound == INF or not outcome.proved:

@@ -83,6 +83,9 @@ class _Selection:
             totals = [a + b for a, b in zip(totals, added, strict=True)]
         return totals
 
+    def totals(self, op: int, conversions: list[int]) -> list[int]:
+        return [a + b for a, b in zip(conversions, self.operators[op].costs, strict=True)]
+
     def choose(self, op: int, scores_of: Callable[[int, list[int]], list]) -> bool:
         """Gives `op` the row with the least score. Says whether that is a change."""
         before = self.rows[op]
@@ -130,14 +133,19 @@ def local(problem: Problem) -> list[int]:
 def greedy(problem: Problem) -> list[int]:
     """The cheapest row given the producers, in order; then single changes that lower the total."""
     selection = _Selection(problem)
-
-    def total(op: int, conversions: list[int]) -> list[int]:
-        return [a + b for a, b in zip(conversions, problem.operators[op].costs, strict=True)]
-
     order = selection.topological_order()
     for op in order:
-        selection.choose(op, total)
-    selection.improve(reversed(order), total)
+        selection.choose(op, selection.totals)
+    selection.improve(reversed(order), selection.totals)
+    return selection.rows
+
+
+def improved(problem: Problem, rows: list[int]) -> list[int]:
+    """`rows` after single changes that lower the total or remove an impossible conversion."""
+    selection = _Selection(problem)
+    for op, row in enumerate(rows):
+        selection.assign(op, row)
+    selection.improve(range(len(rows)), selection.totals)
     return selection.rows
 
 

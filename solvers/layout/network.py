@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layline.solvers.layout.ragged import Array, enumerated, matrix_cells, ranges, starts_of
+from layline.solvers.layout.ragged import Array, enumerated, gather, matrix_cells, ranges, starts_of
 
 INF = float("inf")
 
@@ -86,7 +86,7 @@ class Network(NamedTuple):
     def compacted(self) -> "Network":
         """A copy whose pool holds its own edges, in order, and nothing else."""
         areas = self.areas()
-        pool = self.pool[ranges(self.offsets, areas)]
+        pool = gather(self.pool, self.offsets, areas, np.empty(areas.sum(), self.pool.dtype))
         return self._replace(unary=self.unary.copy(), offsets=starts_of(areas), pool=pool)
 
     def areas(self) -> Array:

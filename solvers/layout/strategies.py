@@ -12,7 +12,7 @@ from layline.solvers.layout.budget import Budget, Expired
 from layline.solvers.layout.contraction import Contraction
 from layline.solvers.layout.encoding import SCALE, encode
 from layline.solvers.layout.exact import Minimizer
-from layline.solvers.layout.heuristics import HEURISTICS
+from layline.solvers.layout.heuristics import HEURISTICS, improved
 from layline.solvers.layout.network import INF, Network, Outcome
 from layline.solvers.layout.problem import MAX_COST, InfeasibleError, Problem, Solution
 from layline.solvers.layout.ragged import Array, minima
@@ -20,7 +20,7 @@ from layline.solvers.layout.usage import UsageLimit
 
 STRATEGIES = ("optimal", "dp", "maxsat", "greedy", "local", "rule")
 
-_STEPS = 4e10
+_STEPS = 2.5e10
 """The budget without a time limit."""
 
 _QUICK_STEPS = 4e9
@@ -33,6 +33,9 @@ _MAX_CHAINS = 24
 """Moments of a usage limit that an exact method takes on."""
 
 _SMALL_CELLS = 100_000
+
+_FEW_OPERATORS = 5000
+"""On more, running all the heuristics would overrun a time limit by seconds."""
 
 
 def _by_dp(network: Network, budget: Budget) -> Outcome:
@@ -67,6 +70,8 @@ class _Attempt:
         self.problem = problem
         self.budget = budget
         self.rows: list[int] | None = None
+        self.latest = [0] * len(problem.operators)
+        """The last rows that a method gave, feasible or not."""
         self.cost: float = inf
         self.bound: float = sum(minima(problem.row_costs, problem.row_starts).tolist())
         self.usage = None
@@ -91,7 +96,8 @@ class _Attempt:
     def record(self, outcome: Outcome, rounded: bool) -> Array:
         """`rounded` says that the outcome comes from floats. Returns its rows."""
         rows, bound = outcome.values[: len(self.problem.operators)], outcome.bound
-        self.offer(rows.tolist())
+        self.latest = rows.tolist()
+        self.offer(self.latest)
         if rounded and bound >= _EXACT_FLOATS:
             bound *= 1 - 1e-9
         self.bound = max(self.bound, inf if bound == INF else -(-ceil(bound) // SCALE))
@@ -117,9 +123,18 @@ class _Attempt:
         return False
 
     def run_heuristics(self) -> None:
-        for heuristic in HEURISTICS.values():
+        """Makes sure that an answer which is not proved is no worse than theirs."""
+        hurried = self.budget.seconds != inf or self.budget.clock.interrupted
+        if hurried and len(self.problem.operators) > _FEW_OPERATORS:
+            heuristics = [self.mend] if self.rows is None else []
+        else:
+            heuristics = [self.mend, *HEURISTICS.values()]
+        for heuristic in heuristics:
             if not self.settled:
                 self.offer(heuristic(self.problem))
+
+    def mend(self, problem: Problem) -> list[int]:
+        return improved(problem, self.rows or self.latest)
 
     def run_optimal(self) -> None:
         problem, budget = self.problem, self.budget
@@ -127,7 +142,7 @@ class _Attempt:
         # Where even the cheapest rows overflow, exact methods suit only small problems.
         tight = self.usage is not None and self.overflow(HEURISTICS["local"](problem)) is not None
         if not tight or len(network.pool) <= _SMALL_CELLS:
-            part = budget.part(0.25, _QUICK_STEPS) if self.usage else budget.part(0.6)
+            part = budget.part(0.25, _QUICK_STEPS) if self.usage else budget.part(0.8)
             minimizer = Minimizer(part, tries_wide=self.usage is None)
             self.run_exact(lambda network: minimizer.minimize(network, SCALE), network)
         if not tight:
@@ -209,6 +224,9 @@ def solve(problem: Problem, strategy: str = "optimal", time_limit: float | None 
         raise InfeasibleError.among(problem, empty, "no layout is possible for")
     if not problem.operators:
         return Solution([], 0, 0, 0.0)
+    # Freeing one large block makes glibc keep its heap, rather than hand temporaries back to the
+    # kernel and fault them in again: a third of the time on small problems.
+    np.empty(24 << 20, np.uint8)
     budget = Budget(steps=_STEPS) if time_limit is None else Budget(seconds=time_limit)
     with budget.clock.catching_interrupt():
         attempt = _Attempt(problem, budget)

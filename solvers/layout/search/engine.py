@@ -38,8 +38,6 @@ _FILL = (1, 0.7, 0.4, 0.15, 0)
 _HARD = 1e100
 """A fine for overflowing that no gain outweighs."""
 
-ETA, DECAY, POWER, NOISE = 1.0, 20, 0.7, 0.3
-
 
 class _Search:
     def __init__(
@@ -144,7 +142,7 @@ class _Search:
         """Improves the selection under blurred costs, to leave a local minimum."""
         typical = min(self.cost, self.graph.forbidden) / self.count
         noise = self.rng.random(len(prices)) * self.rng.random()
-        blurred = self.unary + prices * (1 + NOISE * noise) + noise * typical * 4
+        blurred = self.unary + prices * (1 + 0.3 * noise) + noise * typical * 4
         self.move(state, blurred, prices, spread=0.5)
 
     def offer(self, state: State, prices: Array) -> bool:
@@ -196,9 +194,7 @@ class _Search:
                 break
 
             age = turn - epoch_start
-            rates = rates * np.exp(
-                ETA / (1 + age / DECAY) ** POWER * np.clip(excess / scale, -1, 1)
-            )
+            rates = rates * np.exp(np.clip(excess / scale, -1, 1) / (1 + age / 20) ** 0.7)
             rates = np.clip(rates, rates.sum() * 1e-4 / max(1, moments) + 1e-30, 1e40)
             if age > _FIRST_EPOCH + 2 * epoch_start:
                 rates, epoch_start = best_rates, turn
