@@ -63,7 +63,7 @@ class CpuExecutable(Executable):
     def __call__(self, *arguments: Any) -> Any:
         return self.fast_call(*arguments)
 
-    def statistics(self) -> dict[str, int]:
+    def statistics(self) -> dict[str, float]:
         """`peak_bytes` counts intermediate values: not arguments, weights or results."""
         return {"peak_bytes": int(self._settings[Setting.SCRATCH_BYTES])}
 
