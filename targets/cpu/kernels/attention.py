@@ -18,8 +18,8 @@ from layline.targets.cpu.kernels.microkernel import (
     Steps,
     Tile,
     column_masks,
+    loops_of,
     source_at,
-    steps_of,
     stride_of,
 )
 from layline.targets.cpu.kernels.scope import Scope
@@ -119,7 +119,7 @@ class _Attention:
         queries = [
             source_at(self._row(scope, top, row), scores.broadcast) for row in range(self.rows)
         ]
-        sums = [steps_of(self.frame, scores, level) for level in scores.levels() or []]
+        sums = loops_of(self.frame, scores, scores.levels() or [])
 
         def panel(column: Index, masks: Sequence[Value | None]) -> None:
             keys = source_at(scope.inside({scores.column: b.add(first_key, column)}), scores.vector)
@@ -178,7 +178,7 @@ class _Attention:
     def _accumulate(self, scope: Scope, first_key: Index, count: Index) -> None:
         b, outputs, key_loop = self.b, self.outputs, self.scores.column
         weights = [Source(self.weights, f32).moved(b, row * self.block) for row in range(self.rows)]
-        steps = Steps(0, count, 1, stride_of(self.frame, outputs.vector, key_loop))
+        steps = Steps(count, 1, stride_of(self.frame, outputs.vector, key_loop))
 
         def add(row: int, at: Value, vector: Value) -> None:
             earlier = b.read(at, 0, f32, self.lanes)

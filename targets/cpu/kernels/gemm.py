@@ -12,23 +12,22 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from xdsl.dialects.builtin import AnyFloat
-
 from layline.targets.cpu.dialect import GemmSchedule
 from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.microkernel import (
+    CACHE_LINE,
     Microkernel,
     Prefetch,
     Source,
     Steps,
     Tile,
+    add,
     column_masks,
+    is_constant,
+    loops_of,
     source_at,
-    steps_of,
-    trips_within,
 )
 from layline.targets.cpu.kernels.scope import Lanes, Scope
-from layline.targets.cpu.llvm import arithmetic
 from layline.targets.cpu.llvm.builder import Index
 from layline.targets.cpu.llvm.types import I8, Value, bytes_of
 from layline.targets.cpu.plans.products import (
@@ -38,7 +37,8 @@ from layline.targets.cpu.plans.products import (
     batch_loops,
     epilogue_cycles,
 )
-from layline.transforms.expressions import Constant
+from layline.transforms.expressions import Constant, Gather
+from layline.transforms.indexing import Affine
 
 _MAX_PARTIAL_BYTES = 256 << 10  # Of stack.
 _INLINE_EPILOGUE_CYCLES = 6  # A costlier epilogue runs as a loop over rows, to keep code small.
@@ -60,7 +60,7 @@ class _Gemm:
         self.fold = self.formula.folds[0]
         self.width = schedule.vectors * product.lanes
         self.origin = dict.fromkeys(product.depth, 0)
-        self.sums = [steps_of(frame, product, level) for level in levels]
+        self.sums = loops_of(frame, product, levels)
         self.row_count = frame.size(self.formula, *product.rows)
         self.columns = frame.size(self.formula, product.column)
         tile_bytes = schedule.rows * self.width * bytes_of(self.fold.type)
@@ -71,17 +71,17 @@ class _Gemm:
         self.taller = self.b.urem(self.row_count, self.tiles)
         self.stretch, self.stretches = self._stretches()
         self.partials = None
-        if not _is(self.stretches, 1):
+        if not is_constant(self.stretches, 1):
             self.partials = self.b.scratch(
                 self.fold.type, self.block_tiles * schedule.rows * self.width
             )
 
     def _stretches(self) -> tuple[Index, Index]:
         """The trips of the sum's outermost loop in each stretch, and the number of stretches."""
-        b, within = self.b, trips_within(self.sums)
-        if not self.sums or not within or _is(self.tiles, 1):
-            return (self.sums[0].stop if self.sums else 1), 1
-        total, most = self.sums[0].stop, max(1, self.schedule.depth // within)
+        b, within = self.b, self.frame.product(steps.trips for steps in self.sums[1:])
+        if not self.sums or not isinstance(within, int) or not within or is_constant(self.tiles, 1):
+            return (self.sums[0].trips if self.sums else 1), 1
+        total, most = self.sums[0].trips, max(1, self.schedule.depth // within)
         if not isinstance(total, int):
             return most, b.max(b.ceildiv(total, most), 1)
         count = max(1, -(-total // most))
@@ -104,7 +104,7 @@ class _Gemm:
             whole = partial(self._panel, scope, column, None, *tiles)
             rest = b.urem(self.columns, self.width)
             cut = partial(self._panel, scope, column, rest, *tiles)
-            if _is(rest, 0):
+            if is_constant(rest, 0):
                 whole()
             else:
                 b.choose(b.compare("<=", b.add(column, self.width), self.columns), whole, cut)
@@ -113,7 +113,7 @@ class _Gemm:
         """Parts take different rows when columns are few, or fewer than the rows."""
         b, parts = self.b, self.frame.parts
         blocks = b.ceildiv(self.tiles, self.block_tiles)
-        if _is(parts, 1):
+        if is_constant(parts, 1):
             return blocks
         items = b.mul(blocks, other_items)
         uneven = b.and_(
@@ -133,10 +133,10 @@ class _Gemm:
         with b.loop(0, self.stretches) as stretch:
             sums = list(self.sums)
             if self.partials is not None:
-                start, total = b.mul(stretch.index, self.stretch), sums[0].stop
+                start, total = b.mul(stretch.index, self.stretch), sums[0].trips
                 even = isinstance(total, int) and total % self.stretch == 0
                 length = self.stretch if even else b.min(b.sub(total, start), self.stretch)
-                sums[0] = sums[0]._replace(stop=length)
+                sums[0] = sums[0]._replace(trips=length)
             else:
                 start = 0
             moved = panel.moved(b, b.mul(start, sums[0].vector)) if sums else panel
@@ -152,6 +152,7 @@ class _Gemm:
                         source_at(each.inside(self.origin), product.broadcast).moved(b, shift)
                         for each in scopes
                     ]
+                    self._fetch_ends(scopes, column, len(masks))
                     kernel = Microkernel(
                         b, self.fold.type, product.lanes, sources, moved, masks, prefetch_at(place)
                     )
@@ -181,16 +182,16 @@ class _Gemm:
         """A packed operand is read from start to end, so what comes next is known."""
         b, placed = self.b, self.product.placed
         row_bytes = self.width * bytes_of(panel.element)
-        packed = bool(sums) and _is(sums[-1].vector, self.width)
+        packed = bool(sums) and is_constant(sums[-1].vector, self.width)
         if (
             not packed
             or placed.bytes_of(self.product.vector.read.tensor) <= placed.machine.l1_bytes
         ):
             return lambda place: None
-        if _is(self.tiles, 1):
+        if is_constant(self.tiles, 1):
             ahead = b.address(panel.pointer, _STREAM_AHEAD, I8)
             return lambda place: Prefetch(ahead, row_bytes, row_bytes, 1)
-        trips = self.frame.product(steps.stop for steps in sums)
+        trips = self.frame.product(steps.trips for steps in sums)
         following = b.address(panel.pointer, b.mul(trips, row_bytes), I8)
         fewest = self.tiles if isinstance(self.tiles, int) else 4
         most = -(-row_bytes // min(fewest, 8))
@@ -199,6 +200,28 @@ class _Gemm:
         return lambda place: Prefetch(
             b.address(following, b.mul(place, share), I8), per_trip, most, 2
         )
+
+    def _fetch_ends(self, rows: list[Scope], column: Index, vectors: int) -> None:
+        """Starts loading what the epilogue will read and write, unless L2 already has it."""
+        placed, loop, lanes = self.product.placed, self.product.column, self.product.lanes
+        ends = [
+            access
+            for access in self.formula.accesses
+            if not isinstance(access, Gather)
+            and all(isinstance(index, Affine) for index in access.indices)
+            and access not in (self.product.broadcast.read, self.product.vector.read)
+            and placed.is_contiguous(access, loop, vectors * lanes)
+        ]
+        large = [end for end in ends if placed.bytes_of(end.tensor) > placed.machine.l1_bytes]
+        if sum(placed.bytes_of(end.tensor) for end in large) * 2 <= placed.machine.l2_bytes:
+            return
+        for access, row in ((access, row) for access in large for row in rows):
+            buffer = self.frame.buffers[access.tensor]
+            start = self.b.address(
+                buffer.pointer, row.inside({loop: column}).offset(access), buffer.element
+            )
+            for offset in range(0, vectors * lanes * bytes_of(buffer.element), CACHE_LINE):
+                self.b.prefetch(start, offset, I8, 2)
 
     def _accumulate(
         self, tile: Tile, place: Index, stretch: Index, finish: Callable[[Tile], None]
@@ -269,10 +292,4 @@ class _Gemm:
             scope.store(self.formula.stores[0], value)
 
     def _add(self, left: Value, right: Value) -> Value:
-        element = self.fold.type
-        name = "arith.addf" if isinstance(element, AnyFloat) else "arith.addi"
-        return arithmetic.apply(self.b, name, [left, right], [element, element], element)
-
-
-def _is(value: Index, number: int) -> bool:
-    return isinstance(value, int) and value == number
+        return add(self.b, self.fold.type, left, right)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import NamedTuple
 
+from llvmlite import ir
 from xdsl.dialects.builtin import AnyFloat
 from xdsl.ir import Attribute
 
@@ -14,13 +14,16 @@ from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.scope import Scope
 from layline.targets.cpu.llvm import arithmetic
 from layline.targets.cpu.llvm.builder import Builder, Index
-from layline.targets.cpu.llvm.types import I8, Value, constant
+from layline.targets.cpu.llvm.types import I8, VOID, Value, bits_of, constant, lanes_of
 from layline.targets.cpu.plans.products import Level, Operand, Product
 from layline.transforms.expressions import Apply
 
 Tile = list[list[Value]]
 """Accumulators, by row and then by vector."""
 
+CACHE_LINE = 64
+
+_VECTOR_REGISTER = {"x86_64": "v", "aarch64": "w"}  # As inline assembly names one.
 _CHAINS = 8  # Independent sums that keep the multiply-add units busy.
 _UNROLL = 2
 _SHORT_LOOP = 7  # Up to this many trips are written out.
@@ -48,8 +51,7 @@ class Source(NamedTuple):
 class Steps(NamedTuple):
     """One loop of the sum, and how many elements each trip moves the operands by."""
 
-    start: Index
-    stop: Index
+    trips: Index
     broadcast: Index
     vector: Index
 
@@ -80,10 +82,18 @@ def stride_of(frame: Frame, operand: Operand, loop: int, unit: int = 1) -> Index
     return total
 
 
-def steps_of(frame: Frame, product: Product, level: Level) -> Steps:
-    trips = level.count or frame.b.udiv(frame.size(product.placed.formula, level.loop), level.unit)
-    operands = (product.broadcast, product.vector)
-    return Steps(0, trips, *(stride_of(frame, each, level.loop, level.unit) for each in operands))
+def loops_of(frame: Frame, product: Product, levels: Sequence[Level]) -> list[Steps]:
+    """The loops of the sum. One that just continues the next, as a window's does, joins it."""
+    loops: list[Steps] = []
+    for loop, unit, count in reversed(levels):
+        trips = count or frame.b.udiv(frame.size(product.placed.formula, loop), unit)
+        strides = [stride_of(frame, x, loop, unit) for x in (product.broadcast, product.vector)]
+        static = loops and all(isinstance(n, int) for n in (*strides, *loops[0]))
+        if static and strides == [loops[0].trips * stride for stride in loops[0][1:]]:
+            loops[0] = loops[0]._replace(trips=frame.b.mul(trips, loops[0].trips))
+        else:
+            loops.insert(0, Steps(trips, *strides))
+    return loops
 
 
 def column_masks(b: Builder, columns: Index | None, vectors: int, lanes: int) -> list[Value | None]:
@@ -111,98 +121,94 @@ class Microkernel:
     def run(self, loops: Sequence[Steps]) -> Tile:
         """The sums over nested `loops`, from zero."""
         size = len(self.rows) * len(self.masks)
-        self._sets = max(1, min(_CHAINS // size, 4))
         zeros = [constant(0, self.element, self.lanes)] * (size * self._sets)
-        sums = self._loop(loops or [Steps(0, 1, 0, 0)], 0, 0, 0, zeros)
-        add = "arith.addf" if isinstance(self.element, AnyFloat) else "arith.addi"
+        ahead = self.prefetch.pointer if self.prefetch else self.panel.pointer
+        *sums, _ = self._loop(loops or [Steps(1, 0, 0)], self.rows, self.panel, [*zeros, ahead])
         for start in range(size, len(sums), size):
             pairs = zip(sums[:size], sums[start:], strict=False)
-            sums[:size] = [self._apply(add, *pair) for pair in pairs]
+            sums[:size] = [add(self.b, self.element, *pair) for pair in pairs]
         return [sums[n : n + len(self.masks)] for n in range(0, size, len(self.masks))]
 
+    @property
+    def _sets(self) -> int:
+        """A small tile takes turns among several sets of sums."""
+        return max(1, min(_CHAINS // (len(self.rows) * len(self.masks)), 4))
+
     def _loop(
-        self, loops: Sequence[Steps], row_at: Index, panel_at: Index, done: Index, sums: list[Value]
+        self, loops: Sequence[Steps], rows: Sequence[Source], panel: Source, state: list[Value]
     ) -> list[Value]:
-        """`done` counts the innermost trips that the enclosing loops have made."""
-        b, steps = self.b, loops[0]
-        trips = b.sub(steps.stop, steps.start)
-        done = b.mul(done, trips)
+        """The state is the sums, and then the address to prefetch."""
+        b, (steps, *inner) = self.b, loops
 
-        def offsets(index: Index) -> tuple[Index, Index, Index]:
-            return (
-                b.add(row_at, b.mul(index, steps.broadcast)),
-                b.add(panel_at, b.mul(index, steps.vector)),
-                b.add(done, b.sub(index, steps.start)),
-            )
-
-        if len(loops) > 1:
-            with b.loop(steps.start, steps.stop, 1, sums) as trip:
-                trip.carried = self._loop(loops[1:], *offsets(trip.index), trip.carried)
+        def sweep(start: Index, stop: Index, unroll: int, state: list[Value]) -> list[Value]:
+            with b.loop(start, stop, unroll, state) as trip:
+                sources = [row.moved(b, b.mul(trip.index, steps.broadcast)) for row in rows]
+                vectors = panel.moved(b, b.mul(trip.index, steps.vector))
+                if inner:
+                    trip.carried = self._loop(inner, sources, vectors, trip.carried)
+                else:
+                    trip.carried[-1] = self._prefetch(trip.carried[-1], unroll)
+                    for turn in range(unroll):
+                        self._step(sources, vectors, steps, turn, trip.carried)
             return trip.carried
 
-        def sweep(start: Index, stop: Index, unroll: int, sums: list[Value]) -> list[Value]:
-            with b.loop(start, stop, unroll, sums) as trip:
-                row, panel, trips_made = offsets(trip.index)
-                self._prefetch(trips_made, unroll)
-                # Constant displacements from one address keep the loop's arithmetic minimal.
-                sources = [source.moved(b, row) for source in self.rows]
-                vectors = self.panel.moved(b, panel)
-                for n in range(unroll):
-                    self._step(
-                        sources,
-                        b.mul(n, steps.broadcast),
-                        vectors,
-                        b.mul(n, steps.vector),
-                        n,
-                        trip.carried,
-                    )
-            return trip.carried
-
-        short = isinstance(trips, int) and 0 < trips <= _SHORT_LOOP
-        unroll = trips if short else max(_UNROLL, self._sets)
-        rest = b.urem(trips, unroll)
-        sums = sweep(steps.start, b.sub(steps.stop, rest), unroll, sums)
-        if isinstance(rest, int) and rest == 0:
-            return sums
-        return sweep(b.sub(steps.stop, rest), steps.stop, 1, sums)
+        if inner:
+            return sweep(0, steps.trips, 1, state)
+        short = isinstance(steps.trips, int) and 0 < steps.trips <= _SHORT_LOOP
+        unroll = steps.trips if short else max(_UNROLL, self._sets)
+        rest = b.urem(steps.trips, unroll)
+        state = sweep(0, b.sub(steps.trips, rest), unroll, state)
+        return (
+            state
+            if is_constant(rest, 0)
+            else sweep(b.sub(steps.trips, rest), steps.trips, 1, state)
+        )
 
     def _step(
-        self,
-        rows: Sequence[Source],
-        row_at: Index,
-        panel: Source,
-        panel_at: Index,
-        turn: int,
-        sums: list[Value],
+        self, rows: Sequence[Source], panel: Source, steps: Steps, turn: int, sums: list[Value]
     ) -> None:
         b = self.b
         vectors = [
-            panel.load(b, b.add(panel_at, n * self.lanes), self.lanes, mask)
+            panel.load(b, b.add(b.mul(turn, steps.vector), n * self.lanes), self.lanes, mask)
             for n, mask in enumerate(self.masks)
         ]
         place = turn % self._sets * len(rows) * len(vectors)
         for row in rows:
-            factor = b.splat(row.load(b, row_at, None), self.lanes)
+            factor = b.splat(row.load(b, b.mul(turn, steps.broadcast), None), self.lanes)
             for vector in vectors:
                 if isinstance(self.element, AnyFloat):
                     sums[place] = b.fmuladd(factor, vector, sums[place])
                 else:
                     sums[place] = b.add(b.mul(factor, vector), sums[place])
                 place += 1
+            _keep_order(b, sums[place - len(vectors) : place])
 
-    def _prefetch(self, trips_made: Index, trips: int) -> None:
-        if (prefetch := self.prefetch) is not None:
-            start = self.b.address(
-                prefetch.pointer, self.b.mul(trips_made, prefetch.bytes_per_trip), I8
-            )
-            for offset in range(0, prefetch.most_per_trip * trips, 64):
-                self.b.prefetch(start, offset, I8, prefetch.level)
-
-    def _apply(self, name: str, left: Value, right: Value) -> Value:
-        return arithmetic.apply(self.b, name, [left, right], [self.element] * 2, self.element)
+    def _prefetch(self, ahead: Value, trips: int) -> Value:
+        if (prefetch := self.prefetch) is None:
+            return ahead
+        for offset in range(0, prefetch.most_per_trip * trips, CACHE_LINE):
+            self.b.prefetch(ahead, offset, I8, prefetch.level)
+        return self.b.address(ahead, self.b.mul(prefetch.bytes_per_trip, trips), I8)
 
 
-def trips_within(loops: Sequence[Steps]) -> int | None:
-    """The innermost trips that one trip of the outermost loop makes, if that is static."""
-    counts = [steps.stop for steps in loops[1:]]
-    return prod(counts) if all(isinstance(count, int) for count in counts) else None
+def _keep_order(b: Builder, values: Sequence[Value]) -> None:
+    """Emits nothing, but needs `values` in registers before any later load.
+
+    LLVM otherwise moves a trip's loads to its top, and spills the sums to make room for them.
+    """
+    constraint = _VECTOR_REGISTER.get(b.machine.architecture)
+    if (
+        constraint
+        and bits_of(values[0].type) * (lanes_of(values[0]) or 1) == 8 * b.machine.vector_bytes
+    ):
+        signature = ir.FunctionType(VOID, [value.type for value in values])
+        constraints = ",".join([constraint] * len(values) + ["~{memory}"])
+        b.asm(signature, "", constraints, values, side_effect=True)
+
+
+def add(b: Builder, element: Attribute, left: Value, right: Value) -> Value:
+    return b.fadd(left, right) if isinstance(element, AnyFloat) else b.add(left, right)
+
+
+def is_constant(value: Index, number: int) -> bool:
+    return isinstance(value, int) and value == number

@@ -158,7 +158,7 @@ class Product:
             (rows + vectors) / _LOADS_PER_CYCLE,
             _LATENCY / 2,
             loaded / bandwidth,
-        ) * (1 + 0.02 * (rows + vectors) / (rows * vectors))
+        ) * (1 + 0.02 / rows + 0.05 / vectors)  # Loads are not quite free; broadcasts least so.
 
     def cycles(self, rows: int, vectors: int, levels: Sequence[Level]) -> float:
         """For one point of the batch loops, without the epilogue."""
