@@ -25,6 +25,16 @@ import layline
 PEERS = ("openblas", "onednn", *ONNX_PEERS)
 LARGE_FLOP = 3e9
 """Chains with at least this much work are also timed on two threads."""
+TURN_SECONDS = 0.025
+
+PANELS = "#layout.tiled<(d1 floordiv 64, d0, d1 mod 64)>"
+ROW_MAJOR = "#layout.tiled<(d0, d1)>"
+PINS = {
+    "propagated": [PANELS],  # LP-GEMM's initial, intermediate and ending GEMMs.
+    "row-major": [ROW_MAJOR],
+    "repacked": [ROW_MAJOR, PANELS],
+    "solver": [],
+}
 
 
 class Shape(NamedTuple):
@@ -56,24 +66,27 @@ def odd_shapes(count: int, seed: int) -> list[Shape]:
     return [Shape(*map(int, sizes)) for sizes in np.exp(logs)]
 
 
-def chain_ir(shape: Shape) -> str:
+def chain_ir(shape: Shape, pins: Sequence[str] = ()) -> str:
+    """Both intermediates pass through the layouts `pins`, in order."""
     m, d, f = shape
     sizes = (d, f, d, f)
     values = [f"tensor<{m}x{size}xf32>" for size in sizes]
     weights = [f"tensor<{k}x{n}xf32>" for k, n in pairwise(sizes)]
     arguments = ", ".join(f"%w{n}: {weight}" for n, weight in enumerate(weights))
-    steps = "".join(
-        f"""
-  %empty{n} = tensor.empty() : {result}
-  %zeros{n} = linalg.fill ins(%zero : f32) outs(%empty{n} : {result}) -> {result}
-  %x{n + 1} = linalg.matmul ins(%x{n}, %w{n} : {values[n]}, {weights[n]})
-      outs(%zeros{n} : {result}) -> {result}"""
-        for n, result in enumerate(values[1:])
-    )
-    return f"""func.func @main(%x0: {values[0]}, {arguments}) -> {values[3]} {{
-  %zero = arith.constant 0.0 : f32{steps}
-  return %x3 : {values[3]}
-}}"""
+    lines, x = ["%zero = arith.constant 0.0 : f32"], "%x"
+    for n, result in enumerate(values[1:]):
+        lines += [
+            f"%empty{n} = tensor.empty() : {result}",
+            f"%zeros{n} = linalg.fill ins(%zero : f32) outs(%empty{n} : {result}) -> {result}",
+            f"%y{n} = linalg.matmul ins({x}, %w{n} : {values[n]}, {weights[n]})",
+            f"    outs(%zeros{n} : {result}) -> {result}",
+        ]
+        x = f"%y{n}"
+        for layout in pins if n < 2 else ():
+            lines.append(f"{x}_pinned = layout.pin {x} as {layout} : {result}")
+            x += "_pinned"
+    head = f"func.func @main(%x: {values[0]}, {arguments}) -> {values[3]} {{"
+    return "\n".join([head, *lines, f"return {x} : {values[3]}", "}"])
 
 
 def chain_onnx(shape: Shape, weights: Sequence[np.ndarray]) -> bytes:
@@ -144,7 +157,8 @@ class Row:
         return self.ours / max(self.peers.values())
 
 
-def measure(shape: Shape, args: argparse.Namespace) -> Row:
+def seeded_chain(shape: Shape) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
+    """An input, the weights, and the result in f64."""
     rng = np.random.default_rng(shape)
     m, d, f = shape
     x = rng.standard_normal((m, d), np.float32)
@@ -154,25 +168,63 @@ def measure(shape: Shape, args: argparse.Namespace) -> Row:
     expected = x.astype(np.float64)
     for weight in weights:
         expected = expected @ weight
+    return x, weights, expected
+
+
+def compiled(
+    text: str, weights: Sequence[np.ndarray], threads: int, args: argparse.Namespace
+) -> layline.Model:
+    bound = dict(enumerate(weights, 1))
+    return layline.compile(
+        text, weights=bound, target=args.target, layout=args.layout, threads=threads
+    )
+
+
+def compare_propagation(shapes: Sequence[Shape], args: argparse.Namespace) -> None:
+    """Sets intermediates that stay packed against row-major and repacked ones."""
+    print(f"GFLOP/s (layout conversions) on {args.threads} thread(s)")
+    print(f"{'M':>5}{'d':>6}{'f':>6}", *(f"{name:>12}" for name in PINS))
+    times: list[dict[str, float]] = []
+    for shape in shapes:
+        x, weights, expected = seeded_chain(shape)
+        models = {
+            name: compiled(chain_ir(shape, pins), weights, args.threads, args)
+            for name, pins in PINS.items()
+        }
+        contenders = {name: Contender(model, (x,)) for name, model in models.items()}
+        for name, contender in contenders.items():
+            check(f"{name} on {shape}", contender, [expected])
+        times.append(best_seconds(contenders, args.rounds, TURN_SECONDS, args.threads > 1))
+        cells = (
+            f"{shape.flop / best / 1e9:.1f} ({models[name].statistics()['conversions']})"
+            for name, best in times[-1].items()
+        )
+        print(f"{shape.m:>5}{shape.d:>6}{shape.f:>6}", *(f"{c:>12}" for c in cells), flush=True)
+    means = (geometric_mean(row["repacked"] / row[name] for row in times) for name in PINS)
+    print(f"{'over repacked':>17}", *(f"{mean:>11.2f}x" for mean in means))
+
+
+def measure(shape: Shape, args: argparse.Namespace) -> Row:
+    x, weights, expected = seeded_chain(shape)
 
     def ours(threads: int) -> Contender:
-        bound = dict(enumerate(weights, 1))
-        options = {"target": args.target, "layout": args.layout, "threads": threads}
-        return Contender(layline.compile(chain_ir(shape), weights=bound, **options), (x,))
+        return Contender(compiled(chain_ir(shape), weights, threads, args), (x,))
 
     contenders = {"layline": ours(args.threads)}
     if args.scaling and shape in STANDARD_SHAPES and shape.flop >= LARGE_FLOP:
         contenders["two threads"] = ours(2)
     contenders.update(peers_for(shape, x, weights, args))
     peaks: list[float] = []
-    streams = m == 1 and args.threads == 1 and shape.weight_bytes > 4 * limits.MACHINE.l3_bytes
+    streams = (
+        shape.m == 1 and args.threads == 1 and shape.weight_bytes > 4 * limits.MACHINE.l3_bytes
+    )
     with threadpool_limits(args.threads, "blas"):
         for name, contender in contenders.items():
             check(f"{name} on {shape}", contender, [expected])
         seconds = best_seconds(
             contenders,
             args.rounds if shape.flop < 2e10 else (args.rounds + 1) // 2,
-            turn_seconds=0.025,
+            turn_seconds=TURN_SECONDS,
             threaded=args.threads > 1 or "two threads" in contenders,
             between_rounds=lambda: peaks.append(limits.fma_peak(3) * args.threads),
         )
@@ -244,6 +296,7 @@ def main() -> None:
     add("--threads", type=int, default=1)
     add("--no-scaling", dest="scaling", action="store_false", help="skip the two-thread runs")
     add("--rounds", type=int, default=5, help="halved for the largest shapes")
+    add("--propagation", action="store_true", help="compare layouts of intermediates, not peers")
     add("--target", default="cpu")
     add("--layout", default="optimal")
     add("--json", type=Path, metavar="FILE", help="also save the rows")
@@ -253,6 +306,9 @@ def main() -> None:
         *(STANDARD_SHAPES if args.set != "odd" else []),
         *(odd_shapes(args.odd, args.seed) if args.set != "standard" else []),
     ]
+    if args.propagation:
+        compare_propagation(shapes, args)
+        return
     for library in threadpool_info():  # OPENBLAS_CORETYPE can hold it to an older kernel.
         if library["user_api"] == "blas":
             print(*(library.get(key) for key in ("internal_api", "version", "architecture")))

@@ -1,33 +1,37 @@
 """`layline.compile`, and the model that it returns."""
 
-import gc
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.traits import SymbolTable
 
 from layline.arguments import (
+    ArgList,
     BorrowedWeights,
     ShapeSource,
     WeightSource,
+    read_numbers,
     read_shapes,
     read_weights,
 )
 from layline.errors import LaylineError
-from layline.reading import context, parse, verify
+from layline.reading import context, parse, verify, without_garbage_collection
 from layline.solvers.layout.strategies import STRATEGIES
 from layline.targets.common.signature import Signature
 from layline.transforms.bind_weights import bind_weights
 from layline.transforms.symbols import find_entry, isolate_entry
-from layline.transforms.target import Executable, Options, find_target
+from layline.transforms.target import Executable, Options, Target, find_target
 
-Source = str | os.PathLike[str] | ModuleOp
+PathLike = str | os.PathLike[str]
+Source = PathLike | ModuleOp
+
+PRECISIONS = ("f32", "bf16")
 
 
 class Model:
@@ -46,27 +50,19 @@ class Model:
         self.entry = entry
         self.target = target
 
-    def statistics(self) -> dict[str, int]:
-        """`conversions` between layouts in each run, and `peak_bytes` in the latest one."""
+    def statistics(self) -> dict[str, float]:
+        """`conversions` between layouts, and the latest run's `peak_bytes` and any `cycles`."""
         function = SymbolTable.lookup_symbol(self.module, self.entry)
         count = function.attributes.get("layout.conversions") if function else None
         conversions = count.value.data if isinstance(count, IntegerAttr) else 0
         return {"conversions": conversions, **self._executable.statistics()}
 
+    def working_dtypes(self) -> Sequence[np.dtype]:
+        """Number formats that the target computes in, beyond the model's own."""
+        return self._executable.working_dtypes()
+
     def __repr__(self) -> str:
         return f"<layline.Model @{self.entry} on {self.target}>"
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Building IR allocates so many objects that Python's collector would take much of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def read_model(source: Source, entry: str | None) -> tuple[ModuleOp, FuncOp]:
@@ -88,14 +84,18 @@ def compile(
     model: Source,
     *,
     target: str = "cpu",
-    machine: str | os.PathLike[str] | None = None,
+    machine: PathLike | None = None,
     layout: str = "optimal",
     entry: str | None = None,
     threads: int | None = None,
     weights: WeightSource | None = None,
     shapes: ShapeSource | None = None,
     example_inputs: Any = None,
-    dump_problem: str | os.PathLike[str] | None = None,
+    dump_problem: PathLike | None = None,
+    precision: str | None = None,
+    timing_only: bool = False,
+    trace: PathLike | None = None,
+    resident: ArgList = (),
 ) -> Model:
     """Compiles a path, IR text or xDSL module, which is left as it was.
 
@@ -112,19 +112,32 @@ def compile(
             costs; the model still accepts any size.
         example_inputs: Arguments for one call, which supply the shapes that `shapes` does not.
         dump_problem: A file to receive the layout problem.
+        precision: `f32` or `bf16` for the operands of products; by default the model's own types.
+        timing_only: A simulator counts cycles and computes nothing, so a call returns None.
+        trace: A file to receive a simulator's trace.
+        resident: Arguments that already sit in the device's memory.
 
     Raises:
         LaylineError: If the model or an option is at fault.
     """
-    with collector_paused():
+    with without_garbage_collection():
         module, function = read_model(model, entry)
         signature = Signature.of(function)
         values = read_weights(signature, weights)
         typical = read_shapes(signature, shapes)
         if example_inputs is not None:
             typical = _example_shapes(signature, values, example_inputs) | typical
-        options = make_options(machine, layout, threads, dump_problem)
-        return build(module, function, target, options, values, typical)
+        options = make_options(
+            machine=machine,
+            layout=layout,
+            threads=threads,
+            dump_problem=dump_problem,
+            precision=precision,
+            timing_only=timing_only,
+            trace=trace,
+        )
+        on_device = read_numbers(signature, resident)
+        return build(module, function, target, options, values, typical, on_device)
 
 
 def _example_shapes(
@@ -142,13 +155,20 @@ def free_arguments(signature: Signature, bound: Mapping[int, Any]) -> list[int]:
 
 
 def make_options(
-    machine: str | os.PathLike[str] | None,
+    *,
+    machine: PathLike | None,
     layout: str,
     threads: int | None,
-    dump_problem: str | os.PathLike[str] | None,
+    dump_problem: PathLike | None,
+    precision: str | None,
+    timing_only: bool,
+    trace: PathLike | None,
 ) -> Options:
+    """The options that do not refer to arguments; `build` adds the others."""
     if layout not in STRATEGIES:
         raise LaylineError(f"unknown layout strategy '{layout}'; choose {', '.join(STRATEGIES)}")
+    if precision not in (None, *PRECISIONS):
+        raise LaylineError(f"unknown precision '{precision}'; choose {', '.join(PRECISIONS)}")
     if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
         raise LaylineError(f"threads must be a whole number from 1 up, not {threads!r}")
     return Options(
@@ -156,7 +176,16 @@ def make_options(
         layout=layout,
         threads=None if threads is None else int(threads),
         dump_problem=None if dump_problem is None else str(dump_problem),
+        precision=precision,
+        timing_only=bool(timing_only),
+        trace=None if trace is None else str(trace),
     )
+
+
+def _refuse_foreign_options(target: Target, options: Options) -> None:
+    for name in ("precision", "timing_only", "trace", "resident"):
+        if getattr(options, name) and name not in target.extra_options:
+            raise LaylineError(f"target '{target.name}' does not take --{name.replace('_', '-')}")
 
 
 def build(
@@ -166,15 +195,20 @@ def build(
     options: Options,
     weights: Mapping[int, Any],
     shapes: Mapping[int, Sequence[int]],
+    resident: Collection[int],
 ) -> Model:
     """Lowers and loads a module from `read_model`. Arguments are numbered before binding."""
     back_end, name, signature = find_target(target), function.sym_name.data, Signature.of(function)
+    free = free_arguments(signature, weights)
+    if bound := sorted(weights.keys() & set(resident)):
+        raise LaylineError(f"arg{bound[0]} cannot be both a weight and resident")
     typical = tuple(
         f"arg{position}={'x'.join(map(str, shapes[number]))}"
-        for position, number in enumerate(free_arguments(signature, weights))
+        for position, number in enumerate(free)
         if number in shapes and min(signature.parameters[number].shape, default=0) < 0
     )
-    options = replace(options, shapes=typical)
+    options = replace(options, shapes=typical, resident=tuple(map(free.index, sorted(resident))))
+    _refuse_foreign_options(back_end, options)
     borrowed = BorrowedWeights(signature, weights)
     bind_weights(function, borrowed.weights)
     pass_context = context()

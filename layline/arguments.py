@@ -13,10 +13,12 @@ from layline.arrays import read_arrays
 from layline.dialects.weights import Weight
 from layline.errors import LaylineError, Location
 from layline.targets.common.signature import Parameter, Signature
+from layline.transforms.shape_hints import parse_shape_hints
 
 Arg = int | str
 """An argument's index, or `argN`."""
 
+ArgList = Arg | Iterable[Arg]
 WeightSource = Mapping[Any, Any] | str | os.PathLike[str]
 ShapeSource = Mapping[Any, Sequence[int]] | Iterable[str]
 
@@ -42,6 +44,13 @@ def numbered(
             raise LaylineError(f"arg{match[1]} is given twice", file or signature.location)
         result[int(match[1])] = item
     return result
+
+
+def read_numbers(signature: Signature, arguments: ArgList | None) -> list[int]:
+    """The numbers of the arguments in a list, or in a string such as `arg1,2`."""
+    if isinstance(arguments, Arg):
+        arguments = str(arguments).split(",")
+    return list(numbered(signature, ((key, None) for key in arguments or ())))
 
 
 def parameter_of(signature: Signature, number: int) -> Parameter:
@@ -73,12 +82,8 @@ def read_shapes(signature: Signature, source: ShapeSource | None) -> dict[int, t
         specs = [f"{key}={'x'.join(map(str, np.ravel(shape)))}" for key, shape in source.items()]
     else:
         specs = [source] if isinstance(source, str) else list(map(str, source or ()))
-    items: list[tuple[Arg, tuple[int, ...]]] = []
-    for spec in specs:
-        if not (match := re.fullmatch(r"([^=]+)=((?:[0-9]{1,12}(?:[xX,]|$))*)", spec.strip())):
-            raise LaylineError(f"a shape is written like arg0=4x128, not '{spec}'")
-        items.append((match[1], tuple(map(int, re.findall("[0-9]+", match[2])))))
-    shapes = numbered(signature, items)
+    hints = [hint for spec in specs for hint in parse_shape_hints([spec]).items()]
+    shapes = numbered(signature, hints)
     for number, shape in shapes.items():
         parameter_of(signature, number).check_shape(shape)
     return shapes

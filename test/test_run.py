@@ -4,11 +4,14 @@ import json
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 from support import MODELS, assert_close, load_case, seeded_inputs
 
 import layline
 from layline.cli import main
 from layline.comparison import compare
+from layline.targets.reference.target import ReferenceTarget
+from layline.transforms.target import Executable, Options
 
 MLP = MODELS / "mlp.mlir"
 (X,), (Y,) = load_case("mlp")
@@ -127,3 +130,37 @@ def test_comparing_floats(actual, expected, matches):
 
 def test_integers_must_be_equal():
     assert compare(np.array([2**60]), np.array([2**60 + 1]), tolerance=0.1).mismatch
+
+
+class Simulator(ReferenceTarget):
+    """Takes every option, and returns results as coarse as bf16's."""
+
+    extra_options = frozenset({"precision", "timing_only", "trace", "resident"})
+
+    def load(self, module, entry, options):
+        self.options, exact = options, super().load(module, entry, options)
+
+        class Coarse(Executable):
+            def __call__(self, *arguments):
+                return None if options.timing_only else exact(*arguments) * np.float32(1.004)
+
+            def statistics(self):
+                return {"cycles": 1234567, "predicted_cycles": 1200000.5}
+
+            def working_dtypes(self):
+                return [np.dtype(bfloat16)]
+
+        return Coarse()
+
+
+def test_a_simulator_gets_its_options_and_reports_cycles(run, monkeypatch):
+    target, model = Simulator(), MODELS / "jax_mlp.mlir"
+    monkeypatch.setattr("layline.api.find_target", lambda name: target)
+    data = np.load(MODELS / "jax_mlp.npz")
+    np.savez("w.npz", arg1=data["arg1"])
+    options = "--weights", "w.npz", "--resident", "arg3,2", "--trace", "t", "--precision", "bf16"
+    status, out, _ = run(model, *options, "--timing-only")
+    assert status == 0 and "simulated: cycles 1234567, predicted cycles 1200000.5" in out
+    assert target.options == Options(precision="bf16", timing_only=True, trace="t", resident=(1, 2))
+    assert "no results" in run(model, "--timing-only", "--check")[2]
+    assert "tolerance 0.03" in run(model, "--inputs", MODELS / "jax_mlp.npz", "--check")[1]

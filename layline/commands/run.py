@@ -4,18 +4,26 @@ import argparse
 import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from layline import api
-from layline.arguments import parameter_of, read_named_arrays, read_shapes, read_weights
+from layline.arguments import (
+    parameter_of,
+    read_named_arrays,
+    read_numbers,
+    read_shapes,
+    read_weights,
+)
 from layline.arrays import write_npz
 from layline.comparison import TOLERANCES, Comparison, compare
 from layline.dialects.element_types import dtype_of, has_dtype
 from layline.errors import LaylineError, Location
+from layline.reading import without_garbage_collection
 from layline.seeded_inputs import candidate_inputs
 from layline.solvers.layout.strategies import STRATEGIES
 from layline.targets.common.signature import Signature
@@ -32,7 +40,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="an .mlir file, from any stage of compilation; - reads standard input",
     )
-    add("--target", default="cpu", help="cpu (the default) or reference")
+    targets = ", ".join(sorted(entry_points(group="layline.targets").names))
+    add("--target", default="cpu", help=f"one of {targets} (default: cpu)")
     add("--machine", metavar="NAME|FILE", help="the machine to compile for (default: this one)")
     add("--layout", choices=STRATEGIES, default="optimal", help="the layout strategy")
     add("--entry", metavar="NAME", help="the function to run (default: main, or the only one)")
@@ -45,6 +54,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="argN=4x128",
         help="a typical shape of a dynamic argument, for costs and seeded inputs; repeatable",
     )
+    add("--precision", choices=api.PRECISIONS, help="of products (default: the model's own)")
+    add("--resident", metavar="ARG,...", help="arguments already in the device's memory")
     add("--dump-problem", metavar="FILE", help="write the layout problem, for `layline solve`")
 
 
@@ -66,6 +77,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help=f"the error that --check allows, as a share of the largest value ({defaults})",
     )
+    add("--timing-only", action="store_true", help="have a simulator only count cycles")
+    add("--trace", metavar="FILE", help="write a simulator's trace")
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -79,30 +92,36 @@ def _read_inputs(
     return [parameter_of(signature, number).convert(given[number]) for number in free], expected
 
 
-def _results_of(model: api.Model, inputs: Arrays) -> Arrays:
-    results = model(*inputs)
-    if results is None:
-        return []
-    return [np.asarray(x) for x in (results if isinstance(results, tuple) else [results])]
+class _Run(NamedTuple):
+    inputs: Arrays
+    results: Arrays
+    seconds: float
 
 
-def _first_accepted(model: api.Model, candidates: Iterable[Arrays]) -> Arrays:
+def _run_once(model: api.Model, inputs: Arrays) -> _Run:
+    started = time.perf_counter()
+    returned = model(*inputs)
+    seconds = time.perf_counter() - started
+    results = () if returned is None else returned if isinstance(returned, tuple) else [returned]
+    return _Run(inputs, list(map(np.asarray, results)), seconds)
+
+
+def _first_accepted(model: api.Model, candidates: Iterable[Arrays]) -> _Run:
     errors: list[LaylineError] = []
     for inputs in candidates:
         try:
-            model(*inputs)
+            return _run_once(model, inputs)
         except LaylineError as error:
             errors.append(error)
-        else:
-            return inputs
     note = "note: the inputs were made up; set their sizes with --shape, or give --inputs"
     raise LaylineError(errors[0].message, errors[0].location, [*errors[0].notes, note])
 
 
-def _default_tolerance(module: ModuleOp) -> float:
-    """That of the narrowest float type that the model computes, whatever its results' types."""
+def _default_tolerance(module: ModuleOp, model: api.Model) -> float:
+    """That of the narrowest float type that is computed in, whatever the results' types."""
     types = {result.type for op in module.walk() for result in op.results}
-    return max((TOLERANCES.get(dtype_of(t), 0.0) for t in types if has_dtype(t)), default=0.0)
+    dtypes = [*map(dtype_of, filter(has_dtype, types)), *map(np.dtype, model.working_dtypes())]
+    return max((TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
 
 
 def _compare_all(
@@ -138,13 +157,33 @@ def _print_report(report: Mapping[str, Any], comparisons: Mapping[str, Compariso
     )
 
 
+def _print_simulation(statistics: Mapping[str, float]) -> None:
+    if "cycles" in statistics:
+        figures = (
+            f"{name.replace('_', ' ')} {value:.10g}"
+            for name, value in statistics.items()
+            if name not in ("conversions", "peak_bytes")
+        )
+        print(f"simulated: {', '.join(figures)}")
+
+
 def run(args: argparse.Namespace) -> int:
     if args.seed < 0 or not (args.tolerance is None or 0 <= args.tolerance < np.inf):
         raise LaylineError("--seed and --tolerance must be finite and not negative")
-    options = api.make_options(args.machine, args.layout, args.threads, args.dump_problem)
+    if args.timing_only and (args.check or args.output is not None):
+        raise LaylineError("--timing-only computes no results for --check or --output")
+    options = api.make_options(
+        machine=args.machine,
+        layout=args.layout,
+        threads=args.threads,
+        dump_problem=args.dump_problem,
+        precision=args.precision,
+        timing_only=args.timing_only,
+        trace=args.trace,
+    )
     source = "-" if args.model == "-" else Path(args.model)  # Never taken for IR text.
     started = time.perf_counter()
-    with api.collector_paused():
+    with without_garbage_collection():
         module, function = api.read_model(source, args.entry)
         signature = Signature.of(function)
         weights, shapes = read_weights(signature, args.weights), read_shapes(signature, args.shape)
@@ -158,18 +197,19 @@ def run(args: argparse.Namespace) -> int:
             inputs, expected = _read_inputs(args.inputs, signature, free)
             shapes = {number: x.shape for number, x in zip(free, inputs, strict=True)} | shapes
         original = module.clone() if args.check else module
-        model = api.build(module, function, args.target, options, weights, shapes)
+        resident = read_numbers(signature, args.resident)
+        model = api.build(module, function, args.target, options, weights, shapes, resident)
     compile_seconds = time.perf_counter() - started
-    if args.inputs is None:
-        inputs = _first_accepted(model, candidates)
-    started = time.perf_counter()
-    results = _results_of(model, inputs)
+    inputs, results, run_seconds = (
+        _first_accepted(model, candidates) if args.inputs is None else _run_once(model, inputs)
+    )
+    statistics = model.statistics()
     report: dict[str, Any] = {
         "target": args.target,
         "entry": model.entry,
         "compile_seconds": compile_seconds,
-        "run_seconds": time.perf_counter() - started,
-        **model.statistics(),
+        "run_seconds": run_seconds,
+        **statistics,
         "results": {
             f"out{number}": {"shape": list(x.shape), "dtype": str(x.dtype)}
             for number, x in enumerate(results)
@@ -182,8 +222,10 @@ def run(args: argparse.Namespace) -> int:
             reference = api.compile(
                 original, target="reference", entry=model.entry, weights=weights
             )
-            expected = dict(enumerate(_results_of(reference, inputs)))
-        tolerance = _default_tolerance(original) if args.tolerance is None else args.tolerance
+            expected = dict(enumerate(_run_once(reference, inputs).results))
+        tolerance = (
+            _default_tolerance(original, model) if args.tolerance is None else args.tolerance
+        )
         comparisons = _compare_all(results, expected, tolerance, against)
         report["check"] = {
             "against": against,
@@ -198,6 +240,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(report))
     elif not mismatches:
         _print_report(report, comparisons)
+        _print_simulation(statistics)
     if mismatches:
         raise LaylineError(f"check failed: {mismatches[0]}", Location(args.model), mismatches[1:])
     return 0
