@@ -169,7 +169,7 @@ def _picture(result: Allocation, rows: Sequence[Row], capacity: int | None) -> s
             )
             lines.append(rf"\draw[fill=black!15] {one} rectangle node {{\tt {label}}} {other};")
     frame = rf"\draw[thick] (0,0) rectangle ({width},{height});"
-    return "\n".join([*lines, frame, r"\end{tikzpicture}", r"\end{document}"])
+    return "\n".join([*lines, frame, r"\end{tikzpicture}", r"\end{document}", ""])
 
 
 def _failure(result: Allocation, rows: Sequence[Row], args: argparse.Namespace) -> str:
@@ -210,9 +210,9 @@ def run(args: argparse.Namespace) -> int:
             with replacing(args.output) as scratch:
                 scratch.write_text(format_csv(file.rows, result.offsets), encoding="utf-8")
         elif not (args.json or args.print_solution):
-            sys.stdout.write(format_csv(file.rows, result.offsets))
+            sys.stdout.buffer.write(format_csv(file.rows, result.offsets).encode())
         if args.print_solution:
-            print(_picture(result, file.rows, problem.capacity))
+            sys.stdout.buffer.write(_picture(result, file.rows, problem.capacity).encode())
     if args.json:
         print(json.dumps(_report(result, file.rows)))
     if result.status != "solved":

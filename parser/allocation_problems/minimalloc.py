@@ -109,6 +109,11 @@ class _Columns:
         return Row(name, buffer, slot, None if hint is None or hint < 0 else hint, line)
 
 
+def _is_total(row: Row, others: Sequence[Row]) -> bool:
+    named = re.fullmatch(r"(grand )?totals?:?|sum:", row.id, re.IGNORECASE)
+    return bool(named) and row.buffer.size == sum(other.buffer.size for other in others)
+
+
 def read_csv(text: str, file: str) -> ProblemFile:
     """A column named `end` is inclusive, and then so are the ends of gaps."""
     lines = text.split("\n")
@@ -131,6 +136,9 @@ def read_csv(text: str, file: str) -> ProblemFile:
                 rows.append(columns.row(cells, len(rows), line))
             after_blank = is_note or not filled
             line = skipped + records.line_num + 1
+        if rows and _is_total(rows[-1], rows[:-1]):
+            line = rows[-1].line
+            raise _RowError("this row adds up the others; remove it, or give it another id")
     except (_RowError, csv.Error) as error:
         raise LaylineError(str(error), Location(file, line, 0, lines[line - 1])) from None
     return ProblemFile(Problem([row.buffer for row in rows]), rows)

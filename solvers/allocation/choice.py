@@ -17,7 +17,7 @@ def draw(s: State, below: int) -> int:
 @kernel
 def phase_end(s: State) -> int:
     """The first section from which on no unplaced buffer depends on the earliest one."""
-    head = s.count[0]
+    head = s.buffers[0]
     b = s.following[head]
     right = s.right[b]
     while b != head and s.left[b] < right:
@@ -44,13 +44,13 @@ def blame(s: State) -> None:
 def rank(s: State) -> None:
     """Scores the buffers for a new attempt, with new weights so that attempts differ."""
     most = 1
-    for b in range(s.count[0]):
+    for b in range(s.buffers[0]):
         most = max(most, s.blamed[b])
     size_percent, noise = 50 + draw(s, 120), POINT // 5 + draw(s, 2 * POINT // 3)
     s.rule[0] = draw(s, 10)
     if s.telamalloc[0]:
         s.rule[0], noise = 0, noise if s.attempts[0] else 1
-    for b in range(s.count[0]):
+    for b in range(s.buffers[0]):
         s.blame[b] = s.blame[b] * 9 // 10 + s.blamed[b] * _BLAME // most
         s.blamed[b] = 0
         s.score[b] = s.blame[b] + draw(s, noise) + draw(s, noise)
@@ -60,15 +60,15 @@ def rank(s: State) -> None:
 
 @kernel
 def _choose_like_telamalloc(s: State) -> int:
-    """The last buffer to find no room, or else the longest-lived of the most contended.
+    """A pinned buffer, the last to find no room, or else the longest-lived of the most contended.
 
     After a failure it is the largest instead, and after another the one of largest area.
     """
-    head, end, rule = s.count[0], phase_end(s), s.rule[0] % 3
+    head, end, rule = s.buffers[0], phase_end(s), s.rule[0] % 3
     b, best, best_score = s.following[head], -1, -1
     while b != head and s.left[b] < end:
         if s.bound[b] == s.rest[b]:
-            if b == s.promoted[0]:
+            if b == s.promoted[0] or s.rest[b] == s.highest[b]:
                 return b
             score = s.score[b] + s.contention[b] * 128 * POINT
             score += s.log_lifetime[b] * (rule != 1) + s.log_size[b] * (rule != 0)
@@ -81,7 +81,7 @@ def _choose_like_telamalloc(s: State) -> int:
 @kernel
 def _gather_lowest(s: State) -> int:
     """Lists the buffers that could go on the lowest floor of the first phase; returns how many."""
-    head = s.count[0]
+    head = s.buffers[0]
     b = s.following[head]
     right, floor, found = s.right[b], PLACED, 0
     while b != head and s.left[b] < right:
@@ -104,7 +104,7 @@ def _tightest_section(s: State, found: int) -> int:
         s.coverage[s.first[b]] += 1
         s.coverage[s.last[b]] -= 1
         left, right = min(left, s.first[b]), max(right, s.last[b])
-    room, rule, many = s.capacity[0] - s.rest[s.candidates[0]], s.rule[0], s.count[0]
+    room, rule, many = s.capacity[0] - s.rest[s.candidates[0]], s.rule[0], s.buffers[0]
     covering, tightest, least = 0, -1, PLACED
     for section in range(left, right):
         covering += s.coverage[section]
@@ -156,10 +156,4 @@ def _choose_lowest(s: State) -> int:
 @kernel
 def choose(s: State) -> int:
     """An unplaced buffer that is not banned, or -1 if the first phase has none."""
-    head = s.count[0]
-    b = s.following[head]
-    while s.pins[0] and b != head:
-        if s.highest[b] == s.bound[b] == s.rest[b]:
-            return b
-        b = s.following[b]
     return _choose_like_telamalloc(s) if s.telamalloc[0] else _choose_lowest(s)

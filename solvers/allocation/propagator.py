@@ -52,7 +52,7 @@ def _settle(s: State, b: int, at: int) -> int:
         if s.holes[0]:
             for e in range(s.edge_start[b], s.edge_start[b + 1]):
                 c = s.neighbour[e]
-                if s.bound[c] == PLACED:
+                if s.bound[c] == PLACED or s.rest[c] == s.highest[c]:  # Placed, or pinned.
                     at = _clearance(s.rest[c], s.under[e], s.over[e], s.grain[e], at)
         if at == start:
             return at
@@ -174,7 +174,7 @@ def _has_room(s: State, section: int) -> bool:
 @kernel
 def propagate(s: State) -> bool:
     """Raises the bounds of banned buffers, then checks the sections in which bounds changed."""
-    head = s.count[0]
+    head = s.buffers[0]
     b = s.following[head]
     while b != head and s.left[b] < s.dirty[1]:
         if s.bound[b] > s.rest[b]:

@@ -26,7 +26,7 @@ _WORK_PER_SLICE = 4_000_000  # A few milliseconds between looks at the clock.
 @kernel
 def _remember_completed(s: State) -> None:
     """Keeps the offsets of the phases before the current one, for the next attempt to repeat."""
-    head = s.count[0]
+    head = s.buffers[0]
     if s.following[head] != head:
         left, right = s.left[s.following[head]], phase_end(s)
         for b in range(head):
@@ -40,7 +40,7 @@ def _remember_completed(s: State) -> None:
 def _restart(s: State) -> None:
     _remember_completed(s)
     partial = s.attempts[0] > 0 and draw(s, 10) < 6
-    retreat(s, 16 << draw(s, 5) if partial else s.count[0] + 1)
+    retreat(s, 16 << draw(s, 5) if partial else s.buffers[0] + 1)
     rank(s)
     s.attempts[0] += 1
     # Half of all the effort goes to ever longer attempts, which a proof needs.
@@ -53,7 +53,7 @@ def _restart(s: State) -> None:
 @kernel
 def _search(s: State, steps: int) -> int:
     """Takes at most `steps` steps. Returns the outcome plus four times the steps that are left."""
-    head = s.count[0]
+    head = s.buffers[0]
     while steps > 0:
         if s.trail_size[0] + TRAIL_ENTRY * 4 * (head + s.most_edges[0]) > s.trail_limit[0]:
             return _TRAIL_FULL + 4 * steps

@@ -20,7 +20,7 @@ class State(NamedTuple):
     """Compiled code sees each field as a pointer. Scalars are arrays of one element."""
 
     # The problem. Buffers are numbered in order of `left`.
-    count: memoryview
+    buffers: memoryview
     sections: memoryview
     capacity: memoryview
     unit: memoryview
@@ -29,7 +29,6 @@ class State(NamedTuple):
     reserved: memoryview
     holes: memoryview  # Whether a placed buffer can lie above an unplaced neighbour's `rest`.
     telamalloc: memoryview
-    pins: memoryview
     most_edges: memoryview
 
     # For each buffer.
@@ -71,7 +70,7 @@ class State(NamedTuple):
     rest: memoryview  # A buffer's lowest free offset; once it is placed, its offset.
     bound: memoryview  # No offset below this is left. Above `rest` if it is banned from there.
     support: memoryview  # The edge that last justified a banned buffer's bound.
-    following: memoryview  # The unplaced buffers are a ring, with `count` as its head.
+    following: memoryview  # The unplaced buffers are a ring, with `buffers` as its head.
     preceding: memoryview
     remaining: memoryview  # Unplaced bytes in a section.
     height: memoryview  # Nothing in a section is occupied above this.
@@ -168,8 +167,8 @@ def initial_state(g: Geometry, telamalloc: bool, seed: int) -> State:
     )
     fields |= {
         "holes": bool(telamalloc or g.pinned or g.gapped or g.problem.bank_separations),
+        "buffers": count,
         "telamalloc": telamalloc,
-        "pins": len(g.pinned),
         "most_edges": np.diff(edges["edge_start"]).max(),
         "highest": g.bounds[1],
         "left": g.reach[0],

@@ -73,6 +73,7 @@ def test_rows_with_one_id_are_different_buffers(read):
         (CLEAN.replace("\n", ",\n") + "c,1,2,1,024\n", 4, "no heading"),
         (CLEAN + "c,1,2,1.000\n", 4, "size is '1.000'"),
         (CLEAN + "c,1,2,5E+09\n", 4, "plain digits"),
+        (CLEAN + "Total,2,12,5000000004\n", 4, "adds up the others"),
         (CLEAN + "c,,2,1\n", 4, "lower is empty"),
         (CLEAN + "c,3,2,1\n", 4, "buffer 'c': its lifetime ends"),
         (CLEAN + f"c,1,2,{1 << 64}\n", 4, "limit"),
