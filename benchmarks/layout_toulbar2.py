@@ -3,11 +3,12 @@
     python benchmarks/layout_toulbar2.py FOLDER [NAME...] [--seeds 0 1 2]
 
 FOLDER holds `layout-cfn-1` files. Seed 0 is a file's own costs. Both solvers are timed from a
-model in memory to the proof, in CPU seconds; the costs must agree.
+model in memory to the proof, in CPU seconds, each run in a new process; the costs must agree.
 """
 
 import argparse
 import multiprocessing
+from collections.abc import Callable
 from itertools import combinations
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -57,16 +58,16 @@ def _model(problem: Problem, setting: str) -> pytoulbar2.CFN:
     return model
 
 
-def _toulbar2(problem: Problem, setting: str, limit: float) -> tuple[float, int] | None:
-    """Seconds and cost. Its options are global, so each run gets a process."""
+def _timed(prepare: Callable[[], Callable[[], int]], limit: float) -> tuple[float, int] | None:
+    """Seconds and cost. toulbar2's options are global, so each run gets a process."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def child() -> None:
-        model = _model(problem, setting)
-        sender.send("built")
+        run = prepare()
+        sender.send("ready")
         start = process_time()
-        cost = model.Solve()[1]
-        sender.send((process_time() - start, round(cost)))
+        cost = run()
+        sender.send((process_time() - start, cost))
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
@@ -78,11 +79,23 @@ def _toulbar2(problem: Problem, setting: str, limit: float) -> tuple[float, int]
     return result
 
 
+def _toulbar2(problem: Problem, setting: str, limit: float) -> tuple[float, int] | None:
+    def prepare() -> Callable[[], int]:
+        model = _model(problem, setting)
+        return lambda: round(model.Solve()[1])
+
+    return _timed(prepare, limit)
+
+
 def _ours(problem: Problem) -> tuple[float, int]:
-    start = process_time()
-    solution = solve(problem)
-    assert solution.optimal
-    return process_time() - start, solution.cost
+    def run() -> int:
+        solution = solve(problem)
+        assert solution.optimal
+        return solution.cost
+
+    result = _timed(lambda: run, 60)
+    assert result
+    return result
 
 
 def compare(name: str, problem: Problem, limit: float, repeats: int) -> float:

@@ -9,6 +9,7 @@ from layline.solvers.layout import Problem, ProblemBuilder, Row
 from layline.solvers.layout.problem import MAX_COST
 
 FORBIDDEN = 10**17
+MAX_LAYOUTS = 2048
 
 _SECTIONS = {
     "operator_costs": "operator;configuration;cost",
@@ -88,6 +89,8 @@ def read_trainium(text: str, file: str) -> Problem:
         if role not in ("P", "C"):
             raise record.error("expected P (producer) or C (consumer)", 4)
         index = layouts[tensor].setdefault(layout, len(layouts[tensor]))
+        if index == MAX_LAYOUTS:
+            raise record.error(f"a tensor may have at most {MAX_LAYOUTS} layouts", 3)
         asked = ports[op].setdefault((role, tensor), {}).setdefault(configuration, [])
         if index not in asked:
             asked.append(index)

@@ -13,7 +13,6 @@ from layline.solvers.layout.budget import Budget
 from layline.solvers.layout.network import INF, Network
 from layline.solvers.layout.ragged import Array, chunks, enumerated, minima, ranges, starts_of
 
-
 _OVERSHOOT = 0.5
 """Each update but the last goes this much further, which saves about half of the sweeps."""
 

@@ -35,7 +35,7 @@ class ProblemBuilder:
         self._uses: dict[int, list[int]] = {}
 
     def tensor(self, name: str, conversions: Matrix) -> int:
-        """Adds a tensor with a square matrix, `conversions[produced][wanted]`; returns its index."""
+        """Adds a tensor and returns its index. `conversions[produced][wanted]` is square."""
         matrix = tuple(tuple(c if c is None else int(c) for c in row) for row in conversions)
         if matrix not in self._matrices:
             for row in conversions:

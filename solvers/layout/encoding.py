@@ -11,12 +11,15 @@ from itertools import combinations
 
 import numpy as np
 
+from layline.errors import LaylineError
 from layline.solvers.layout.network import INF, Network
 from layline.solvers.layout.problem import IMPOSSIBLE, Problem
 from layline.solvers.layout.ragged import Array, enumerated, ranges, starts_of
 
 SCALE = 64
 """Networks count in fractions of a cost, so that bounds can share one out and stay exact."""
+
+MAX_CELLS = 1 << 27
 
 _GROUP = 6
 """The most layouts in a group. Smaller groups weaken the bounds; larger ones have too many sets."""
@@ -27,6 +30,12 @@ def _sets(layouts: int, uses: int, whole: bool) -> Array:
     """A row of flags for each set of layouts that uses can ask of a group."""
     sets = [s for n in range(whole, uses + 1) for s in combinations(range(layouts), n)]
     return np.array([[layout in s for layout in range(layouts)] for s in sets])
+
+
+def _checked(cells: int) -> int:
+    if cells > MAX_CELLS:
+        raise LaylineError(f"the problem is too large: it joins over {MAX_CELLS:,} pairs of rows")
+    return cells
 
 
 def _scaled(costs: Array, dtype: type) -> Array:
@@ -47,7 +56,12 @@ def encode(problem: Problem, dtype: type = float) -> Network:
         produced = problem.column_of(sources)
         return problem.matrix_starts[each] + produced * problem.matrix_widths[each]
 
+    # Between long tables with few layouts, a variable for the layout is smaller than an edge.
+    heights = counts[owners[problem.sources]][problem.use_tensors]
+    widths, layouts = counts[owners[problem.uses]], problem.matrix_widths[problem.use_tensors]
     is_single = problem.use_counts[problem.use_tensors] == 1
+    is_single &= heights * widths <= 16 * (heights + widths) * layouts
+    cells = _checked((heights * widths)[is_single].sum())
     tensors, uses = problem.use_tensors[is_single], problem.uses[is_single]
     heads, tails = [owners[problem.sources[tensors]]], [owners[uses]]
     each = uses.repeat(counts[heads[0]])
@@ -64,7 +78,7 @@ def encode(problem: Problem, dtype: type = float) -> Network:
     asked = is_asked.nonzero()[0]
     asked_before = is_asked.cumsum() - is_asked
 
-    shared = (problem.use_counts > 1).nonzero()[0]
+    shared = np.bincount(tensors).nonzero()[0]
     first = asked_before[slot_starts[shared]]
     total = asked.searchsorted(slot_starts[shared] + problem.matrix_widths[shared]) - first
     parent, position = enumerated(-(-total // _GROUP))
@@ -82,15 +96,15 @@ def encode(problem: Problem, dtype: type = float) -> Network:
         variables = sum(map(len, sizes)) + np.arange(len(tensors))
         sizes.append(np.full(len(tensors), len(sets)))
 
-        producers = owners[problem.sources[tensors]]
+        producers, use_counts = owners[problem.sources[tensors]], problem.use_counts[tensors]
+        uses = problem.uses[ranges(use_starts[tensors], use_counts)]
+        cells = _checked(cells + len(sets) * (counts[producers].sum() + counts[owners[uses]].sum()))
         layouts = asked[firsts[:, None] + np.arange(size)] - slot_starts[tensors, None]
         prices = costs[matrix_rows(tensors)[:, None] + layouts.repeat(counts[producers], axis=0)]
         impossible = prices == INF
         paid = np.where(impossible, 0, prices) @ sets.T.astype(dtype)
         paid[impossible.astype(np.float32) @ sets.T.astype(np.float32) > 0] = INF
 
-        use_counts = problem.use_counts[tensors]
-        uses = problem.uses[ranges(use_starts[tensors], use_counts)]
         group = np.arange(len(tensors)).repeat(use_counts).repeat(counts[owners[uses]])
         member = asked_before[slot_starts[tensors][group] + problem.column_of(uses)] - firsts[group]
         member[(member < 0) | (member >= size)] = size  # Another group serves this row.

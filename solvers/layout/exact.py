@@ -15,7 +15,7 @@ from layline.solvers.layout.ascent import Ascent
 from layline.solvers.layout.budget import Budget
 from layline.solvers.layout.contraction import Contraction
 from layline.solvers.layout.network import INF, Network, Outcome
-from layline.solvers.layout.ragged import argminima, starts_of
+from layline.solvers.layout.ragged import argminima
 
 _SWEEPS = (12, 24, 100, 400)
 """Sweeps of dual ascent before each attempt at a proof."""
@@ -81,14 +81,12 @@ class Minimizer(NamedTuple):
         ceiling = np.sort(network.unary)[min(len(network.unary) - 1, 3 * len(network.sizes))]
         while True:
             keep = network.unary <= ceiling
-            restricted, originals = network.restricted(keep)
+            restricted, restore = network.restricted(keep)
             outcome = dp.minimize(restricted, _QUICK_WORK, self.budget)
             if outcome is None:
                 return None
             if outcome.bound <= network.unary[~keep].min(initial=INF):
-                return outcome._replace(
-                    values=originals[starts_of(restricted.sizes) + outcome.values]
-                )
+                return outcome._replace(values=restore(outcome.values))
             ceiling = outcome.bound
 
     def _mend(self, network: Network, step: int) -> tuple[Outcome, bool]:

@@ -72,7 +72,7 @@ def _formula(network: Network, ceiling: float) -> WCNF:
 
 def _minimize_below(network: Network, ceiling: float, budget: Budget) -> tuple[Array | None, float]:
     """The best values with no single cost above `ceiling`, if any are found, and their bound."""
-    network, originals = network.restricted(network.unary <= ceiling)
+    network, restore = network.restricted(network.unary <= ceiling)
     clauses = network.areas().sum()
     if clauses > _MAX_CLAUSES or budget.expired:
         return None, 0
@@ -86,7 +86,7 @@ def _minimize_below(network: Network, ceiling: float, budget: Budget) -> tuple[A
             return None, INF
         untaken = np.ones(len(network.unary), np.int64)
         untaken[[literal - 1 for literal in model if 0 < literal <= len(untaken)]] = 0
-        return originals[starts_of(network.sizes) + argminima(untaken, network.sizes)], solver.cost
+        return restore(argminima(untaken, network.sizes)), solver.cost
 
 
 def minimize(network: Network, budget: Budget) -> Outcome:
@@ -108,5 +108,7 @@ def minimize(network: Network, budget: Budget) -> Outcome:
         best = best._replace(bound=max(best.bound, min(bound, left_out)))
         if values is None and bound != INF:
             return best
+        if bound <= left_out:
+            break
         ceiling = min(network.cost_of(best.values), 4 * left_out)
     return best._replace(proved=True)

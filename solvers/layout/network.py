@@ -5,6 +5,7 @@ held as float64, which is exact for every selection whose total is below 2^53, o
 integers in arrays of objects.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -103,11 +104,12 @@ class Network(NamedTuple):
         offsets = starts_of(heights * widths)
         return Network(sizes, unary, self.heads, self.tails, offsets, self.pool[cells])
 
-    def restricted(self, keep: Array) -> tuple["Network", Array]:
-        """Only the values flagged in `keep`, at least one a variable; and what each one was."""
+    def restricted(self, keep: Array) -> tuple["Network", Callable[[Array], Array]]:
+        """Only the values flagged in `keep`, at least one a variable; and the way back."""
         owners, originals = enumerated(self.sizes)
         sizes = np.bincount(owners[keep], minlength=len(self.sizes))
-        return self.relabelled(sizes, originals[keep]), originals[keep]
+        kept = originals[keep]
+        return self.relabelled(sizes, kept), lambda values: kept[starts_of(sizes) + values]
 
     def components(self) -> Array:
         """For each variable, the first variable of its connected component."""

@@ -31,8 +31,8 @@ class UsageLimit:
         ends = np.maximum(starts, ends)
         times = np.array(sorted(set(starts.tolist())))  # Usage rises only when an interval starts.
         self.firsts, self.lasts = times.searchsorted(starts), times.searchsorted(ends)
-        self.room = times
-        self.room = limit - self._profile(least)
+        self.room = np.full(len(times), limit, least.dtype)
+        self.room -= self._profile(least)
         if (self.room < 0).any():
             moment = int(self.room.argmin())
             alive = sorted(self.alive(moment).tolist(), key=lambda op: -least[op])

@@ -19,9 +19,9 @@ def minimize(network: Network, budget: Budget, step: int) -> Outcome:
     if found.proved or budget.expired:
         return found
     cost = network.cost_of(found.values)
-    pruned, originals = network.restricted(network.unary <= cost)
+    pruned, restore = network.restricted(network.unary <= cost)
     rest = dp.minimize(pruned, dp.MAX_WORK, budget) or maxsat.minimize(pruned, budget.part(0.5))
-    values = originals[pruned.sizes.cumsum() - pruned.sizes + rest.values]
+    values = restore(rest.values)
     better = network.cost_of(values) < cost
     return Outcome(
         np.where(better, values, found.values), max(found.bound, rest.bound), rest.proved

@@ -46,7 +46,7 @@ class Loads(NamedTuple):
 def leaves_first(tied: Tied) -> tuple[Tied, int]:
     """Renumbers the variables as `Graph` wants them, and counts those that hang in trees."""
     network = tied.network
-    edges, order = np.arange(len(network.heads)), []
+    edges = np.arange(len(network.heads))
     degrees = network.degrees().tolist()
     others = np.zeros(len(degrees), np.int64)  # The sum of a leaf's neighbours is its neighbour.
     np.add.at(others, network.heads, network.tails)
