@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import AnyFloat, i1
+from xdsl.dialects.builtin import AnyFloat
 from xdsl.ir import SSAValue
 
 from layline.dialects.tensor_types import tensor_type
@@ -46,11 +46,10 @@ def splat_of(value: SSAValue) -> Constant | None:
     weight = constant_of(value)
     if weight is None or weight.splat is None:
         return None
-    type = tensor_type(value).element_type
+    type, number = tensor_type(value).element_type, weight.splat.item()
     if isinstance(type, AnyFloat):
-        return Constant(float(weight.splat), type)  # pyright: ignore[reportArgumentType]
-    is_integer = weight.dtype.kind == "i" or type == i1
-    return Constant(int(weight.splat), type) if is_integer else None  # pyright: ignore[reportArgumentType]
+        return Constant(float(number), type)
+    return Constant(int(number), type) if weight.dtype.kind in "bi" else None
 
 
 class Views:

@@ -92,7 +92,7 @@ class Emitter:
         if len(terms) > 1:
             half = from_terms(terms[: (len(terms) + 1) // 2])
             return arith.AddiOp(self.value(half), self.value(size - half))
-        ((monomial, coefficient),) = terms
+        monomial, coefficient = next(iter(terms))
         if coefficient != 1:
             return arith.MuliOp(self.value(from_terms([(monomial, 1)])), self.value(coefficient))
         rest = from_terms([(monomial[:-1], 1)])

@@ -5,7 +5,8 @@ from xdsl.dialects.linalg.ops import GenericOp, IndexOp
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
-from layline.dialects.tensor_types import is_tensor, shape_of
+from layline.dialects.diagnostics import error_at
+from layline.dialects.tensor_types import is_tensor, shape_of, shapes_agree, tensor_type
 from layline.dialects.weights import constant_of
 from layline.transforms.expressions import INDEX, Constant
 from layline.transforms.nests import Nest
@@ -35,6 +36,8 @@ def simplify_shapes(block: Block) -> tuple[Shapes, Emitter]:
     for op in list(block.ops):
         if isinstance(op, tensor.ReshapeOp):
             _list_target_sizes(op)
+        elif isinstance(op, tensor.CastOp) and not is_tensor(op.source):
+            _skip_unranked_cast(op)
     shapes = Shapes(block)
     ops = list(block.ops)
     emitter = Emitter(shapes, block)
@@ -47,10 +50,19 @@ def simplify_shapes(block: Block) -> tuple[Shapes, Emitter]:
     return shapes, emitter
 
 
+def _skip_unranked_cast(op: tensor.CastOp) -> None:
+    earlier = op.source.owner
+    if not isinstance(earlier, tensor.CastOp) or not is_tensor(earlier.source):
+        return
+    if is_tensor(op.dest) and not shapes_agree(shape_of(earlier.source), shape_of(op.dest)):
+        raise error_at(op, f"cannot cast what was a {earlier.source.type} to a {op.dest.type}")
+    op.operands[0] = earlier.source
+
+
 def _list_target_sizes(op: tensor.ReshapeOp) -> None:
     """Gives a reshape its sizes as a `tensor.from_elements` of 64-bit values."""
     source, rank = op.shape.owner, len(shape_of(op.result))
-    element = op.shape.type.get_element_type()  # pyright: ignore[reportAttributeAccessIssue]
+    element = tensor_type(op.shape).element_type
     if isinstance(source, tensor.FromElementsOp) and is_size_type(element):
         return
 

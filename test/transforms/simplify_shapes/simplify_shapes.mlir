@@ -74,7 +74,8 @@ func.func @size_from_data(%sizes: tensor<index>) -> tensor<?xf32> {
 // CHECK-NEXT:  return %x
 func.func @casts_cancel(%x: tensor<4xf32>) -> tensor<4xf32> {
   %loose = tensor.cast %x : tensor<4xf32> to tensor<?xf32>
-  %r = tensor.cast %loose : tensor<?xf32> to tensor<4xf32>
+  %unranked = tensor.cast %loose : tensor<?xf32> to tensor<*xf32>
+  %r = tensor.cast %unranked : tensor<*xf32> to tensor<4xf32>
   return %r : tensor<4xf32>
 }
 
