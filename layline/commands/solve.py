@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import math
+import sys
 
 from layline.errors import LaylineError, Location
 from layline.parser.layout_problems import read_problem
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    gc.disable()  # Reading makes millions of lists and no cycles; collecting doubles its time.
+    gc.disable()  # Reading makes millions of lists and no cycles.
     try:
         file = read_problem(args.problem)
         gc.freeze()
@@ -68,8 +69,10 @@ def run(args: argparse.Namespace) -> int:
         }
         print(json.dumps(report))
         return 0
-    status = "optimal" if solution.optimal else f"at most {solution.gap:.3%} above the optimum"
-    print(f"cost         {solution.cost} ({status})")
-    print(f"lower bound  {solution.lower_bound}")
-    print(f"seconds      {solution.seconds:.3f}{' (interrupted)' * solution.interrupted}")
+    status = "optimal" if solution.optimal else f"gap {solution.gap:.3%}"
+    sys.stdout.write(
+        f"cost         {solution.cost} ({status})\n"
+        f"lower bound  {solution.lower_bound}\n"
+        f"seconds      {solution.seconds:.3f}{' (interrupted)' * solution.interrupted}\n"
+    )
     return 0

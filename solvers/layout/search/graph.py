@@ -1,6 +1,6 @@
 """A network and its usage limit, laid out for the compiled loops."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,9 @@ from layline.solvers.layout.network import INF, Network
 from layline.solvers.layout.ragged import Array, ranges, starts_of
 from layline.solvers.layout.search.ties import Tied
 from layline.solvers.layout.usage import UsageLimit
+
+Vector = Any
+"""An array that compiled loops index. NumPy's stubs cannot tell that this gives a number."""
 
 
 class Graph(NamedTuple):
@@ -17,14 +20,14 @@ class Graph(NamedTuple):
     variables before `first_core` form trees that hang from later variables.
     """
 
-    starts: Array
-    arcs: Array
-    targets: Array
-    reverses: Array
-    matrices: Array
-    slots: Array
+    starts: Vector
+    arcs: Vector
+    targets: Vector
+    reverses: Vector
+    matrices: Vector
+    slots: Vector
     """Where each arc's incoming message starts."""
-    pool: Array
+    pool: Vector
     first_core: int
     forbidden: float
     """Stands for infinity, so that a search can count the impossible costs that it has left."""
@@ -36,11 +39,11 @@ class Loads(NamedTuple):
     Load k takes `amounts[offsets[k] + value]` from moment `firsts[k]` to before `lasts[k]`.
     """
 
-    starts: Array
-    firsts: Array
-    lasts: Array
-    offsets: Array
-    amounts: Array
+    starts: Vector
+    firsts: Vector
+    lasts: Vector
+    offsets: Vector
+    amounts: Vector
 
 
 def leaves_first(tied: Tied) -> tuple[Tied, int]:
@@ -104,7 +107,8 @@ def graph_of(network: Network, first_core: int) -> Graph:
 def loads_of(tied: Tied, usage: UsageLimit | None) -> Loads:
     count = len(tied.network.sizes)
     if usage is None:
-        return Loads(np.zeros(count + 1, np.int64), *[np.zeros(0, np.int64)] * 3, np.zeros(0))
+        none = np.zeros(0, np.int64)
+        return Loads(np.zeros(count + 1, np.int64), none, none, none, np.zeros(0))
     ops = (usage.firsts < usage.lasts).nonzero()[0]
     ops = ops[tied.leaders[ops].argsort(kind="stable")]
     sizes = tied.network.sizes[tied.leaders[ops]]

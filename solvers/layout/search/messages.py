@@ -1,26 +1,26 @@
 """Sequential tree-reweighted message passing (Kolmogorov's TRW-S), compiled."""
 
-import numpy as np
+from typing import Any
+
 from numba import njit, uint64
 
-from layline.solvers.layout.ragged import Array
-from layline.solvers.layout.search.graph import Graph
+from layline.solvers.layout.search.graph import Graph, Vector
 
-kernel = njit(cache=True, fastmath=True, error_model="numpy")
-helper = njit(cache=True, fastmath=True, error_model="numpy", _nrt=False)
-"""For loops that allocate nothing: counting references to their arrays would double their time."""
+_OPTIONS: dict[str, Any] = {"cache": True, "fastmath": True, "error_model": "numpy", "_nrt": False}
+compiled = njit(**_OPTIONS)
+"""These loops allocate nothing, so they need not count references to their arrays."""
 
 HUGE = 1e300
 
 
-@helper
-def add_into(target: Array, start: int, source: Array, offset: int, count: int) -> None:
+@compiled
+def add_into(target: Vector, start: int, source: Vector, offset: int, count: int) -> None:
     for i in range(count):  # Unsigned indices need no check for wrapping, so this vectorises.
         target[uint64(start + i)] += source[uint64(offset + i)]
 
 
-@helper
-def least_of(costs: Array, start: int, count: int) -> int:
+@compiled
+def least_of(costs: Vector, start: int, count: int) -> int:
     best = 0
     for i in range(1, count):
         if costs[uint64(start + i)] < costs[uint64(start + best)]:
@@ -28,9 +28,9 @@ def least_of(costs: Array, start: int, count: int) -> int:
     return best
 
 
-@helper
+@compiled
 def carry(
-    graph: Graph, arc: int, costs: Array, start: int, count: int, out: Array, at: int
+    graph: Graph, arc: int, costs: Vector, start: int, count: int, out: Vector, at: int
 ) -> None:
     """For each value at the far end of `arc`, the least that the near end and the edge cost."""
     target, pool = graph.targets[arc], graph.pool
@@ -43,8 +43,10 @@ def carry(
             out[uint64(at + j)] = min(out[uint64(at + j)], cost + pool[uint64(row + j)])
 
 
-@helper
-def _send(graph: Graph, unary: Array, messages: Array, v: int, onward: bool, work: Array) -> float:
+@compiled
+def _send(
+    graph: Graph, unary: Vector, messages: Vector, v: int, onward: bool, work: Vector
+) -> float:
     """Shares v's belief among later neighbours, or earlier ones. Returns its part of the bound."""
     start, size = graph.starts[v], graph.starts[v + 1] - graph.starts[v]
     for i in range(size):
@@ -71,9 +73,9 @@ def _send(graph: Graph, unary: Array, messages: Array, v: int, onward: bool, wor
     return bound
 
 
-@helper
+@compiled
 def _decide(
-    graph: Graph, unary: Array, messages: Array, values: Array, v: int, work: Array
+    graph: Graph, unary: Vector, messages: Vector, values: Vector, v: int, work: Vector
 ) -> None:
     """The best value for v, given those of later variables and the messages of earlier ones."""
     start, size = graph.starts[v], graph.starts[v + 1] - graph.starts[v]
@@ -89,22 +91,22 @@ def _decide(
     values[v] = least_of(work, 0, size)
 
 
-@helper
+@compiled
 def pass_messages(
-    graph: Graph, unary: Array, messages: Array, values: Array, sweeps: int, work: Array
+    graph: Graph, unary: Vector, messages: Vector, values: Vector, sweeps: int, work: Vector
 ) -> float:
     """Sweeps forth and back, fills `values`, and returns a lower bound."""
     count, hanging, bound = len(values), 0.0, 0.0
     for v in range(graph.first_core):
-        hanging += _send(graph, unary, messages, v, np.bool_(True), work)
+        hanging += _send(graph, unary, messages, v, True, work)
     for sweep in range(sweeps):
         bound = hanging
         for v in range(graph.first_core, count):
-            bound += _send(graph, unary, messages, v, np.bool_(True), work)
+            bound += _send(graph, unary, messages, v, True, work)
         for v in range(count - 1, graph.first_core - 1, -1):
             if sweep == sweeps - 1:
                 _decide(graph, unary, messages, values, v, work)
-            _send(graph, unary, messages, v, np.bool_(False), work)
+            _send(graph, unary, messages, v, False, work)
     for v in range(graph.first_core - 1, -1, -1):
         _decide(graph, unary, messages, values, v, work)
     return bound

@@ -4,33 +4,32 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layline.solvers.layout.ragged import Array
-from layline.solvers.layout.search.graph import Graph, Loads
-from layline.solvers.layout.search.messages import add_into, carry, helper, least_of
+from layline.solvers.layout.search.graph import Graph, Loads, Vector
+from layline.solvers.layout.search.messages import add_into, carry, compiled, least_of
 
 
 class State(NamedTuple):
-    values: Array
-    peaks: Array
+    values: Vector
+    peaks: Vector
     """A segment tree of the usage above the limit: each node's largest, less its parent's."""
 
 
 class Scratch(NamedTuple):
     """Arrays with an entry for each variable, but the last two: for each value."""
 
-    members: Array
-    parents: Array
+    members: Vector
+    parents: Vector
     """The arc by which each member joined."""
-    touching: Array
+    touching: Vector
     """How many members are next to each variable; negative for a member."""
-    frontier: Array
-    proposal: Array
-    costs: Array
-    work: Array
+    frontier: Vector
+    proposal: Vector
+    costs: Vector
+    work: Vector
 
 
-@helper
-def _settle(peaks: Array, node: int) -> None:
+@compiled
+def _settle(peaks: Vector, node: int) -> None:
     while node > 1:
         node >>= 1
         top = max(peaks[2 * node], peaks[2 * node + 1])
@@ -39,8 +38,8 @@ def _settle(peaks: Array, node: int) -> None:
         peaks[node] += top
 
 
-@helper
-def _raise(peaks: Array, first: int, last: int, amount: float) -> None:
+@compiled
+def _raise(peaks: Vector, first: int, last: int, amount: float) -> None:
     leaves = len(peaks) // 2
     low, high = first + leaves, last + leaves
     while low < high:
@@ -53,19 +52,19 @@ def _raise(peaks: Array, first: int, last: int, amount: float) -> None:
     _settle(peaks, last - 1 + leaves)
 
 
-@helper
-def _change(loads: Loads, peaks: Array, v: int, old: int, new: int) -> None:
+@compiled
+def _change(loads: Loads, peaks: Vector, v: int, old: int, new: int) -> None:
     for k in range(loads.starts[v], loads.starts[v + 1]):
         amount = loads.amounts[loads.offsets[k] + new] - loads.amounts[loads.offsets[k] + old]
         if amount:
             _raise(peaks, loads.firsts[k], loads.lasts[k], amount)
 
 
-@helper
+@compiled
 def _try(
     graph: Graph,
     loads: Loads,
-    unary: Array,
+    unary: Vector,
     state: State,
     scratch: Scratch,
     count: int,
@@ -99,7 +98,7 @@ def _try(
     return taken
 
 
-@helper
+@compiled
 def _grow(graph: Graph, scratch: Scratch, root: int, arcs: int) -> int:
     """Picks members with no cycle among them and about `arcs` arcs. Returns how many."""
     touching, frontier = scratch.touching, scratch.frontier
@@ -129,9 +128,9 @@ def _grow(graph: Graph, scratch: Scratch, root: int, arcs: int) -> int:
     return count
 
 
-@helper
+@compiled
 def _propose(
-    graph: Graph, unary: Array, prices: Array, weight: float, scratch: Scratch, count: int
+    graph: Graph, unary: Vector, prices: Vector, weight: float, scratch: Scratch, count: int
 ) -> int:
     """Dynamic programming from the leaves of the tree of members. Returns the work that it took."""
     costs, proposal, work = scratch.costs, scratch.proposal, 0
@@ -165,15 +164,15 @@ def _propose(
     return work
 
 
-@helper
+@compiled
 def move_trees(
     graph: Graph,
     loads: Loads,
-    unary: Array,
-    prices: Array,
+    unary: Vector,
+    prices: Vector,
     state: State,
     scratch: Scratch,
-    roots: Array,
+    roots: Vector,
     most_arcs: int,
     spread: float,
     fine: float,
@@ -193,15 +192,15 @@ def move_trees(
     return work
 
 
-@helper
+@compiled
 def recombine(
     graph: Graph,
     loads: Loads,
-    unary: Array,
+    unary: Vector,
     state: State,
-    other: Array,
+    other: Vector,
     scratch: Scratch,
-    roots: Array,
+    roots: Vector,
     fine: float,
 ) -> None:
     """Tries the values of `other` on each connected region in which they differ."""
