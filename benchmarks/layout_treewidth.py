@@ -20,7 +20,9 @@ from layline.solvers.layout.ordering import eliminate
 
 
 def _ours(graph: nx.Graph) -> int:
-    return max(len(around) for _, around in eliminate([2] * (max(graph) + 1), graph.edges))
+    return max(
+        len(around) for _, around in eliminate([2] * (max(graph) + 1), graph.edges, by_fill=True)
+    )
 
 
 METHODS = {

@@ -10,19 +10,9 @@ import numpy as np
 
 from layline.solvers.layout.budget import Budget
 from layline.solvers.layout.network import Network, Outcome
-from layline.solvers.layout.ragged import (
-    Array,
-    argminima,
-    chunks,
-    enumerated,
-    gather,
-    matrix_cells,
-    minima,
-    ranges,
-    starts_of,
-)
+from layline.solvers.layout.ragged import CHUNK, Array, argminima, gather, ranges, starts_of
 
-_FEWEST = 8
+_FEWEST = 10
 """A round costs as much as eliminating this many variables one by one."""
 
 _MAX_SUMS = 1 << 22
@@ -36,6 +26,7 @@ class _Batch(NamedTuple):
     neighbours: Array
     starts: Array
     tables: Array
+    """A row for each value of the variable, and a column for each value of each neighbour."""
 
 
 class Contraction:
@@ -109,7 +100,7 @@ class Contraction:
         )
 
     def _choose(self) -> tuple[Array, Array, Array]:
-        """Variables that share no edge, with their two neighbours and their two ends of edges."""
+        """Variables that share no edge, smallest first; their two neighbours and ends of edges."""
         network, sizes = self._network, self._sizes
         ends = np.concatenate([network.heads, network.tails])
         across = np.concatenate([network.tails, network.heads, [self._ground]])
@@ -136,6 +127,7 @@ class Contraction:
             own = ranks[variables]
             chosen |= own < ranks[neighbours].min(axis=0)
         picks = chosen.nonzero()[0]
+        picks = picks[size[picks].argsort(kind="stable")]
         return variables[picks], neighbours.take(picks, axis=1), halves.take(picks, axis=1)
 
     def _eliminate_some(self) -> bool:
@@ -144,12 +136,17 @@ class Contraction:
         count = len(network.heads)
         if len(variables) < _FEWEST + count // 200:
             return False
+        size, reach, is_head = sizes[variables], sizes[neighbours], halves < count
         offsets = np.concatenate([network.offsets, network.offsets, [0]])[halves]
-        flipped = halves < count
-        for chunk in chunks(sizes[variables] * sizes[neighbours[0]] * sizes[neighbours[1]]):
-            self._eliminate(
-                variables[chunk], neighbours[:, chunk], offsets[:, chunk], flipped[:, chunk]
-            )
+        strides = np.where(is_head, reach, 1), np.where(is_head, 1, size)
+        areas, start = reach[0] * reach[1], 0
+        while start < len(variables):
+            ahead = slice(start, start + CHUNK // 16)
+            padded = areas[ahead].cumsum() * size[ahead]
+            batch = slice(start, start + max(1, padded.searchsorted(CHUNK)))
+            ends = (x[:, batch].ravel() for x in (neighbours, offsets, *strides))
+            self._eliminate(variables[batch], *ends)
+            start = batch.stop
         keep = np.ones(2 * count + 1, bool)
         keep[halves] = False
         self._add_edges(keep[:count] & keep[count:-1], neighbours[0], neighbours[1], first)
@@ -157,28 +154,29 @@ class Contraction:
         return True
 
     def _eliminate(
-        self, variables: Array, neighbours: Array, offsets: Array, flipped: Array
+        self, variables: Array, neighbours: Array, offsets: Array, near: Array, far: Array
     ) -> None:
-        """Stores, for each variable, the costs of an edge between its two neighbours."""
-        network, sizes = self._network, self._sizes
-        size, reach = sizes[variables], sizes[neighbours]
+        """Stores, for each variable, the costs of an edge between its two neighbours.
 
-        # Copy both edges of each variable, with a row for each value of the neighbour.
-        lengths = np.concatenate([size, size])
-        tables = network.pool[
-            matrix_cells(offsets.ravel(), reach.ravel(), lengths, flipped.ravel())
-        ]
-        starts = starts_of(reach.ravel() * lengths).reshape(2, -1)
-        owner, row = enumerated(reach[0])
-        length, width = size[owner], reach[1][owner]
-        tables[: starts[1, 0]] += network.unary[ranges(self._starts[variables][owner], length)]
+        The other arguments describe all first edges, then all second ones; `near` and `far` are
+        their strides. Each variable is padded to the size of the last by repeating a value.
+        """
+        network, count = self._network, len(variables)
+        size, reach = self._sizes[variables], self._sizes[neighbours]
+        values = np.minimum(np.arange(size[-1])[:, None], size - 1)
+        starts = starts_of(reach)
+        end = np.arange(2 * count).repeat(reach)
+        cells = (np.concatenate([values, values], axis=1) * near).take(end, axis=1)
+        cells += (offsets - starts * far)[end] + np.arange(len(end)) * far[end]
+        tables = network.pool.take(cells)
+        owner = end[: starts[count]]
+        tables[:, : len(owner)] += network.unary[values + self._starts[variables]].take(owner, 1)
         self._batches.append(_Batch(variables, neighbours, starts, tables))
 
-        # Add each row of the first table to all of the second, and minimise over the variable.
-        sums = tables.take(ranges(starts[1][owner], length * width))
-        lengths = length.repeat(width)
-        sums += tables.take(ranges((starts[0][owner] + row * length).repeat(width), lengths))
-        self._store(minima(sums, starts_of(lengths)))
+        widths = reach[count:][owner]
+        sums = tables.take(ranges(starts[count:][owner], widths), axis=1)
+        sums += tables.take(np.arange(len(owner)).repeat(widths), axis=1)
+        self._store(np.minimum.reduce(sums))
 
     def expand(self, core: Outcome) -> Outcome:
         """The outcome for the whole network, given that of the core."""
@@ -186,9 +184,6 @@ class Contraction:
         values[self._kept] = core.values
         values[self._lone] = self._lone_values
         for variables, neighbours, starts, tables in reversed(self._batches):
-            size = self._sizes[variables]
-            first, second = starts + values[neighbours] * size
-            cells = ranges(first, size)
-            totals = tables[cells] + tables[cells + (second - first).repeat(size)]
-            values[variables] = argminima(totals, size)
+            costs = tables.take(starts + values[neighbours], axis=1)
+            values[variables] = (costs[:, : len(variables)] + costs[:, len(variables) :]).argmin(0)
         return Outcome(values[:-1], core.bound + self.constant, core.proved)

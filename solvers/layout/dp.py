@@ -25,13 +25,15 @@ _STEPS_PER_VARIABLE = 20_000
 _Bags = list[tuple[int, set[int]]]
 
 
-def _plan(network: Network, max_work: float, budget: Budget) -> _Bags | None:
+def _plan(
+    network: Network, max_work: float, budget: Budget, by_fill: bool
+) -> tuple[int, _Bags] | None:
     """An elimination order within `max_work` and the memory guard, if one is found."""
     sizes = network.sizes.tolist()
     edges = zip(network.heads.tolist(), network.tails.tolist(), strict=True)
     weight = 1 if network.unary.dtype == float else 8  # A Python integer is larger and slower.
     bags, work, kept = [], 0, 0
-    for variable, around in eliminate(sizes, edges):
+    for variable, around in eliminate(sizes, edges, by_fill):
         cells = prod([sizes[v] for v in around], start=weight)
         kept += cells
         cells *= sizes[variable]
@@ -41,7 +43,7 @@ def _plan(network: Network, max_work: float, budget: Budget) -> _Bags | None:
         budget.spend(_STEPS_PER_VARIABLE)
         budget.check()
         bags.append((variable, around))
-    return bags
+    return work, bags
 
 
 def _run(network: Network, bags: _Bags, budget: Budget) -> Array:
@@ -98,10 +100,13 @@ def _run(network: Network, bags: _Bags, budget: Budget) -> Array:
 def minimize(network: Network, max_work: float, budget: Budget) -> Outcome | None:
     """None if the network is too wide, or if the budget expires."""
     try:
-        bags = _plan(network, max_work, budget)
-        if bags is None:
+        plan = _plan(network, max_work, budget, by_fill=False)
+        work = plan[0] if plan else max_work
+        if work > 5 * _STEPS_PER_VARIABLE * len(network.sizes) + 10**7:  # The slower order may pay.
+            plan = _plan(network, work, budget, by_fill=True) or plan
+        if plan is None:
             return None
-        values = _run(network, bags, budget)
+        values = _run(network, plan[1], budget)
     except Expired:
         return None
     return Outcome(values, network.cost_of(values), True)

@@ -17,7 +17,7 @@ from layline.solvers.layout.contraction import Contraction
 from layline.solvers.layout.network import INF, Network, Outcome
 from layline.solvers.layout.ragged import argminima
 
-_SWEEPS = (12, 24, 100, 400)
+_SWEEPS = (10, 24, 100, 400)
 """Sweeps of dual ascent before each attempt at a proof."""
 
 _MAX_ASCENT = 2e8

@@ -13,11 +13,11 @@ _WIDEST = 24
 
 
 def eliminate(
-    sizes: Sequence[int], edges: Iterable[tuple[int, int]]
+    sizes: Sequence[int], edges: Iterable[tuple[int, int]], by_fill: bool
 ) -> Iterator[tuple[int, set[int]]]:
     """Yields every variable with the neighbours that it has when its turn comes.
 
-    Takes the variable that adds the fewest edges (minimum fill), then the smallest table.
+    Takes the variable that leaves the smallest table or, `by_fill`, that adds the fewest edges.
     """
     graph: list[set[int]] = [set() for _ in sizes]
     for a, b in edges:
@@ -31,9 +31,9 @@ def eliminate(
         if degree > _WIDEST:
             return degree * degree, 0, v
         fill = 0
-        if degree > 1:
+        if by_fill and degree > 1:
             fill = degree * (degree - 1) - sum([len(around & graph[u]) for u in around])
-        return fill, prod(map(size_of, around), start=sizes[v]), v
+        return fill, prod(map(size_of, around)), v
 
     scores: list[tuple[int, int, int] | None] = [score(v) for v in range(len(sizes))]
     heap = [entry for entry in scores if entry]
@@ -50,7 +50,7 @@ def eliminate(
         for u in around:
             others = graph[u]
             others.remove(v)
-            if entry[0]:
+            if by_fill and entry[0]:
                 for w in around - others:
                     if w > u:
                         stale |= others & graph[w]

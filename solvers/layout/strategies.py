@@ -211,6 +211,16 @@ class _Attempt:
         raise InfeasibleError.among(self.problem, operators, cause)
 
 
+def _prepare_heap() -> None:
+    """Spares most page faults, which take a third of the time on small problems.
+
+    Once a large block has been freed, glibc serves the next from its heap and stops trimming that;
+    NumPy asks for huge pages there. Neither block is touched, and other allocators lose nothing.
+    """
+    for _ in range(2):
+        np.empty(24 << 20, np.uint8)
+
+
 def solve(problem: Problem, strategy: str = "optimal", time_limit: float | None = None) -> Solution:
     """Selects a row for every operator.
 
@@ -224,9 +234,7 @@ def solve(problem: Problem, strategy: str = "optimal", time_limit: float | None 
         raise InfeasibleError.among(problem, empty, "no layout is possible for")
     if not problem.operators:
         return Solution([], 0, 0, 0.0)
-    # Freeing one large block makes glibc keep its heap, rather than hand temporaries back to the
-    # kernel and fault them in again: a third of the time on small problems.
-    np.empty(24 << 20, np.uint8)
+    _prepare_heap()
     budget = Budget(steps=_STEPS) if time_limit is None else Budget(seconds=time_limit)
     with budget.clock.catching_interrupt():
         attempt = _Attempt(problem, budget)

@@ -16,6 +16,6 @@ from layline.solvers.layout.ordering import eliminate
 )
 def test_orders_reach_known_treewidths(graph, treewidth):
     graph = nx.convert_node_labels_to_integers(graph)
-    bags = list(eliminate([2] * len(graph), graph.edges))
+    bags = list(eliminate([2] * len(graph), graph.edges, by_fill=True))
     assert sorted(v for v, _ in bags) == sorted(graph)
     assert max(len(around) for _, around in bags) == treewidth
