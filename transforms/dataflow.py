@@ -31,6 +31,7 @@ from layline.transforms.nests import Nest
 from layline.transforms.scalar_regions import Check
 
 PURE_DIALECTS = ("arith.", "math.", "tensor.", "linalg.", "nn.")
+WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")
 FLOAT_CASTS = ("arith.extf", "arith.truncf")
 
 
@@ -50,6 +51,15 @@ def is_view(nest: Nest) -> bool:
         and not nest.checks
         and isinstance(nest.outputs[0].value, Read | Constant | Captured)
     )
+
+
+def only_widens(nest: Nest) -> bool:
+    """An elementwise cast to a wider type, which a contraction can do as it loads."""
+    value = nest.outputs[0].value
+    while isinstance(value, Apply) and value.name in WIDENINGS:
+        value = value.operands[0]
+    cast = value is not nest.outputs[0].value
+    return cast and isinstance(value, Read) and nest.is_elementwise and not nest.checks
 
 
 def spans(extent: Extent, size: int) -> bool:

@@ -42,7 +42,7 @@ _add, _subtract, _multiply, _divide = (
 
 
 @dataclass
-class _Space:
+class LoopSpace:
     """Writes generics over some of one op's loops. Expressions keep the op's loop numbers."""
 
     builder: Builder
@@ -119,7 +119,7 @@ def _working_type(element: Attribute) -> Attribute:
 
 
 def _decompose_row_op(op: nn.RowOp, builder: Builder) -> SSAValue:
-    space = _Space(builder, extents_of(op.input), op.location)
+    space = LoopSpace(builder, extents_of(op.input), op.location)
     everything, row = range(len(space.extents)), op.row_axes
     outer = [loop for loop in everything if loop not in row]
     element = tensor_type(op.input).element_type
@@ -149,7 +149,7 @@ def attention_reads(op: nn.AttentionOp) -> list[Read]:
 
 
 def _decompose_attention(op: nn.AttentionOp, builder: Builder) -> SSAValue:
-    space = _Space(builder, attention_extents(op), op.location)
+    space = LoopSpace(builder, attention_extents(op), op.location)
     outer, keys, depth, columns = op.loops()
     work = _working_type(op.score_type)
     query, key, value, *extras = attention_reads(op)
@@ -168,7 +168,7 @@ def _decompose_scan(op: nn.ScanOp, builder: Builder) -> SSAValue:
     """linalg cannot carry a value along a parallel loop, so each element redoes its prefix."""
     extents, axis = extents_of(op.input), op.axis.value.data
     everything, step = range(len(extents)), len(extents)
-    space = _Space(builder, [*extents, extents[axis]], op.location)
+    space = LoopSpace(builder, [*extents, extents[axis]], op.location)
     own = Read(op.input, loop_indices(everything))
     (x,) = reindex([own], loop_indices(step if loop == axis else loop for loop in everything))
     total = Accumulator(0, x.type)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from xdsl.dialects.builtin import IndexType, i1
+from xdsl.dialects.builtin import IndexType, LocationAttr, i1
 from xdsl.ir import Attribute, SSAValue
 
 from layline.dialects.tensor_types import tensor_type
@@ -92,16 +92,20 @@ class Gather(Expr):
 
     tensor: SSAValue
     indices: tuple[Expr, ...]
+    location: LocationAttr | None = None
 
     def __post_init__(self) -> None:
         self.type = tensor_type(self.tensor).element_type
+
+    def key(self) -> Iterable[Any]:
+        return self.tensor, self.indices  # Equal gathers fail together, so one place will do.
 
     @property
     def children(self) -> tuple[Expr, ...]:
         return self.indices
 
     def with_children(self, children: tuple[Expr, ...]) -> Expr:
-        return Gather(self.tensor, children)
+        return Gather(self.tensor, children, self.location)
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, SSAValue
@@ -39,6 +39,23 @@ class Length(Expr):
 
     def __post_init__(self) -> None:
         self.type = INDEX
+
+
+@dataclass(eq=False)
+class Table(Expr):
+    """An entry of a small constant that is written inside a group, and so becomes code."""
+
+    entries: Any
+    """Nested tuples of numbers."""
+    indices: tuple[Expr, ...]
+    type: Attribute
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.indices
+
+    def with_children(self, children: tuple[Expr, ...]) -> Expr:
+        return Table(self.entries, children, self.type)
 
 
 @dataclass(eq=False)
@@ -160,6 +177,13 @@ class Formula:
                     loops -= frozenset(expr.loops)
             free[expr] = loops
         return free
+
+    @cached_property
+    def table_loops(self) -> frozenset[int]:
+        """The loops that must be unrolled: those that index a table, and the rest of their folds."""
+        tables = (self.free_loops[expr] for expr in self.expressions if isinstance(expr, Table))
+        loops = frozenset[int]().union(*tables)
+        return loops.union(*(fold.loops for fold in self.folds if not loops.isdisjoint(fold.loops)))
 
     def loops_of(self, index: Index) -> frozenset[int]:
         return index.loops if isinstance(index, Affine) else self.free_loops[index]

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from itertools import count
+from math import inf, prod
+from typing import Any
 
 from xdsl.builder import Builder
 from xdsl.dialects import tensor
@@ -13,6 +15,7 @@ from xdsl.rewriter import InsertPoint
 from layline.dialects import layout, nn
 from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import shape_of, tensor_type
+from layline.dialects.weights import INLINE_ELEMENTS, constant_of
 from layline.errors import LaylineError
 from layline.transforms.decompose import converted, decompose
 from layline.transforms.expressions import (
@@ -31,7 +34,7 @@ from layline.transforms.expressions import (
     rewrite,
 )
 from layline.transforms.extents import Extent, extent_of_index, extents_of, mixed_list
-from layline.transforms.formulas import Carried, Checked, Fold, Formula, Index, Length, Store
+from layline.transforms.formulas import Carried, Checked, Fold, Formula, Index, Length, Store, Table
 from layline.transforms.indexing import Affine, Division, Indices, loop_indices
 from layline.transforms.nests import Nest
 from layline.transforms.scalar_regions import (
@@ -41,6 +44,8 @@ from layline.transforms.scalar_regions import (
     read_op,
     scalar_expr,
 )
+
+_MAX_UNROLLED = 4096
 
 COMPUTE_OPS = (
     GenericOp,
@@ -113,7 +118,11 @@ class _Inliner:
     def formula(
         self, loops: Sequence[int], stores: Sequence[Store], ordered: Sequence[int] = ()
     ) -> Formula:
-        return Formula(tuple(loops), dict(self.extents), tuple(stores), frozenset(ordered))
+        formula = Formula(tuple(loops), dict(self.extents), tuple(stores), frozenset(ordered))
+        sizes = [formula.static_extent(loop) for loop in formula.table_loops]
+        if sizes and (ordered or prod(size or inf for size in sizes) > _MAX_UNROLLED):
+            raise ValueError("a constant inside it is indexed by loops that cannot be unrolled")
+        return formula
 
     def copy(self, source: SSAValue, result: SSAValue) -> Formula:
         loops = self.new_loops(extents_of(source))
@@ -223,6 +232,9 @@ class _Inliner:
             return Constant(0, tensor_type(source).element_type)
         if not isinstance(source, OpResult) or not self.is_inside(source):
             return Read(source, indices)
+        if (weight := constant_of(source)) is not None and weight.size <= INLINE_ELEMENTS:
+            entries = _nested_tuples(weight.array().tolist())
+            return Table(entries, tuple(map(_position, indices)), tensor_type(source).element_type)
         nest, output = self.producer(source)
         if not nest.covers(output):
             raise _unfusable(source.op)
@@ -298,6 +310,14 @@ class _Inliner:
         return index
 
 
+def _nested_tuples(entries: Any) -> Any:
+    return tuple(map(_nested_tuples, entries)) if isinstance(entries, list) else entries
+
+
+def _position(index: Affine) -> Expr:
+    return Position(index) if index.terms else Constant(index.constant, INDEX)
+
+
 def _writes_once(nest: Nest, output: int) -> bool:
     """Whether each point of the parallel loops has an element of the output to itself."""
     seen: set[int] = set()
@@ -326,7 +346,7 @@ def _are_digits(terms: Sequence[tuple[int | Division, int]], extents: Sequence[E
         if not isinstance(loop, int) or abs(step) <= reach:
             return False
         extent = extents[loop]
-        reach += abs(step) * (extent - 1) if isinstance(extent, int) else float("inf")
+        reach += abs(step) * (extent - 1) if isinstance(extent, int) else inf
     return True
 
 

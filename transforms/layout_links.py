@@ -32,9 +32,10 @@ def links_of(formula: Formula) -> Iterator[Link]:
 def _loops_by_dim(formula: Formula, access: Access) -> list[int | None]:
     """The one loop over results, if any, with which each dimension's index moves."""
     loops: list[int | None] = []
+    loops_over_results = set(formula.loops) - formula.table_loops
     for index in access.indices:
         direct = isinstance(index, Affine | Position) or access is formula.stores[0]
-        moving = formula.loops_of(index).intersection(formula.loops) if direct else ()
+        moving = formula.loops_of(index).intersection(loops_over_results) if direct else ()
         loops.append(min(moving) if len(moving) == 1 else None)
     return loops
 

@@ -14,6 +14,7 @@ from layline.transforms.fuse import FusePass
 from layline.transforms.generalize import GeneralizePass
 from layline.transforms.merge_dims import MergeDimsPass
 from layline.transforms.pin_encodings import PinEncodingsPass
+from layline.transforms.precision import SetPrecisionPass
 from layline.transforms.recognize import RecognizePass
 from layline.transforms.simplify_shapes import SimplifyShapesPass
 
@@ -33,6 +34,8 @@ class SimplifyPipeline(Pipeline):
 
     name = "layline-simplify"
 
+    precision: str | None = None
+
     def passes(self) -> Sequence[ModulePass]:
         return (
             PinEncodingsPass(),
@@ -41,6 +44,7 @@ class SimplifyPipeline(Pipeline):
             AbsorbViewsPass(),
             FoldConstantsPass(),
             RecognizePass(),
+            *([SetPrecisionPass(self.precision, store_all=True)] if self.precision else []),
             FusePass(),
             MergeDimsPass(),
         )

@@ -83,7 +83,7 @@ def read_block(block: Block, arguments: Sequence[Expr]) -> tuple[list[Expr], lis
         elif isinstance(op, IndexOp):
             known[op.result] = Position(Affine.of_loop(op.dim.value.data))
         elif isinstance(op, tensor.ExtractOp) and op.tensor not in known:
-            known[op.result] = Gather(op.tensor, read(op.indices))
+            known[op.result] = Gather(op.tensor, read(op.indices), op.location)
         elif op.name == "arith.constant" and isinstance(scalar_expr(op.results[0]), Constant):
             continue
         elif op.name.startswith(("arith.", "math.")) and op.name != "arith.constant":
@@ -136,8 +136,9 @@ def write_block(
                 return append(IndexOp(index.loop)).results[0]
             case Position(index):
                 return write(index_arithmetic(index))
-            case Gather(source):
-                return append(tensor.ExtractOp(source, operands, expr.type)).results[0]
+            case Gather(source, _, origin):
+                extract = tensor.ExtractOp(source, operands, expr.type)
+                return append(extract, origin or location).results[0]
             case Apply():
                 return append(_op_of(expr, operands)).results[expr.result]
         raise AssertionError(f"{type(expr).__name__} has no value in this block")

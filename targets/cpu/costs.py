@@ -138,7 +138,10 @@ class _CpuOffer(Offer):
         if read.indices[layout.factors[-1].dim].loop != role.column:
             return layout
         summed = sum(not index.loops.isdisjoint(depth) for index in read.indices)
-        return _in_panels(layout, self._width(role), max(0, layout.rank - summed - 1))
+        layout = _in_panels(layout, self._width(role), max(0, layout.rank - summed - 1))
+        for loop in role.pairable_loops()[:1]:
+            layout = layout.blocked([index.loop for index in read.indices].index(loop), 2)
+        return layout
 
     def _packings(self, layouts: Mapping[SSAValue, Layout]) -> Iterator[dict[SSAValue, Layout]]:
         columns = {role.column for role in self.roles if role.vector.read.tensor in self.constants}

@@ -11,6 +11,7 @@ from layline.targets.cpu.dialect import MACHINE
 from layline.targets.cpu.machine import load_machine
 from layline.targets.cpu.runtime.executable import CpuExecutable
 from layline.targets.cpu.schedule import SchedulePass
+from layline.targets.cpu.winograd import WinogradPass
 from layline.transforms.assign_layouts import AssignLayoutsPass
 from layline.transforms.bufferize import BufferizePass
 from layline.transforms.layout_costs import LayoutCosts
@@ -29,10 +30,12 @@ class CpuPipeline(Pipeline):
     strategy: str = "optimal"
     shapes: tuple[str, ...] = ()
     dump: str | None = None
+    precision: str | None = None
 
     def passes(self) -> Sequence[ModulePass]:
         return (
-            *SimplifyPipeline().passes(),
+            *SimplifyPipeline(self.precision).passes(),
+            WinogradPass(self.machine, self.shapes),
             AssignLayoutsPass("cpu", self.machine, self.strategy, self.shapes, self.dump),
             BufferizePass(),
             PlanMemoryPass(shapes=self.shapes),
@@ -42,10 +45,11 @@ class CpuPipeline(Pipeline):
 
 class CpuTarget(Target):
     name = "cpu"
+    extra_options = frozenset({"precision"})
 
     def passes(self, options: Options) -> Sequence[ModulePass]:
         pipeline = CpuPipeline(
-            options.machine, options.layout, options.shapes, options.dump_problem
+            options.machine, options.layout, options.shapes, options.dump_problem, options.precision
         )
         return pipeline.passes()
 

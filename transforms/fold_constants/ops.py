@@ -13,7 +13,7 @@ from layline.dialects.element_types import dtype_of, has_dtype
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import Weight, constant_of, make_constant
 from layline.errors import LaylineError
-from layline.transforms.dataflow import PURE_DIALECTS, Dataflow, is_pure, is_view
+from layline.transforms.dataflow import PURE_DIALECTS, Dataflow, is_pure, is_view, only_widens
 from layline.transforms.evaluator import can_evaluate, evaluate_op
 from layline.transforms.expressions import Constant
 from layline.transforms.fold_constants.identities import INTEGER_DIVISIONS, constant_from
@@ -138,6 +138,8 @@ class OpFolder:
         if nest is not None and is_view(nest) and size > total:
             return False
         if size > SMALL:
+            if nest is not None and only_widens(nest):
+                return self._refuse(op, "its readers can widen it as they load it")
             # A bias or scale does not make up for a copy of the matrix that it applies to.
             paid = sum(n for value, n in stored.items() if self._has_few_users(value))
             if size > paid:

@@ -16,6 +16,7 @@ from layline.transforms.dataflow import (
     long_loops,
     multiplied,
     never_empty,
+    only_widens,
     whole_loops,
 )
 from layline.transforms.expressions import (
@@ -79,18 +80,23 @@ def _absorb_producers(
     graph: Dataflow, op: Operation, nest: Nest, keep: Collection[Operation]
 ) -> None:
     absorbed = {op: None}
-    while not _is_contraction(nest):
+    while True:
+        contracts = _is_contraction(nest)
         room = MAX_BODY_SIZE - body_size(nest)
         chosen: dict[SSAValue, Nest] = {}
         consumed: list[Operation] = []
         for tensor, uses in accesses(nest).items():
             producer = graph.elementwise(tensor)
-            if producer is None or tensor.owner in keep:
+            if (
+                producer is None
+                or tensor.owner in keep
+                or (contracts and not only_widens(producer))
+            ):
                 continue
             is_init = any(output.init is tensor for output in nest.outputs)
             alone = not is_init and graph.used_only_by(tensor, absorbed)
             growth = (body_size(producer) - 1) * len(uses)
-            if growth <= room and _is_worth_inlining(producer, nest, uses, alone):
+            if growth <= room and (contracts or _is_worth_inlining(producer, nest, uses, alone)):
                 room -= growth
                 chosen[tensor] = producer
                 if alone and isinstance(tensor.owner, Operation):

@@ -154,7 +154,14 @@ class _Gemm:
                     ]
                     self._fetch_ends(scopes, column, len(masks))
                     kernel = Microkernel(
-                        b, self.fold.type, product.lanes, sources, moved, masks, prefetch_at(place)
+                        b,
+                        self.fold.type,
+                        product.lanes,
+                        sources,
+                        moved,
+                        masks,
+                        prefetch_at(place),
+                        product.group == 2,
                     )
                     finish = partial(self._epilogue, scope, scopes, top, column, columns)
                     self._accumulate(kernel.run(sums), place, stretch.index, finish)
@@ -181,8 +188,9 @@ class _Gemm:
     ) -> Callable[[Index], Prefetch | None]:
         """A packed operand is read from start to end, so what comes next is known."""
         b, placed = self.b, self.product.placed
-        row_bytes = self.width * bytes_of(panel.element)
-        packed = bool(sums) and is_constant(sums[-1].vector, self.width)
+        row_elements = self.width * self.product.group
+        row_bytes = row_elements * bytes_of(panel.element)
+        packed = bool(sums) and is_constant(sums[-1].vector, row_elements)
         if (
             not packed
             or placed.bytes_of(self.product.vector.read.tensor) <= placed.machine.l1_bytes

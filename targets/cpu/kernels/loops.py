@@ -1,6 +1,7 @@
 """The generator for `cpu.loops`: any formula as a vectorised loop nest."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from layline.targets.cpu.dialect import LoopSchedule
 from layline.targets.cpu.kernels.frame import Frame
@@ -10,9 +11,13 @@ from layline.targets.cpu.llvm.types import Value, register_type
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.loops import lanes_for, loop_order, native_lanes, transposed_reads
 from layline.transforms.expressions import Expr, Read
+from layline.transforms.unrolling import unrolled
+
+_SMALL_BODY = 48  # Expressions; a larger body has parallelism enough in one vector.
 
 
 def emit_loops(frame: Frame, placed: Placed, schedule: LoopSchedule) -> None:
+    placed = replace(placed, formula=unrolled(placed.formula))
     points = frame.size(placed.formula, *placed.formula.loops)
     nest = _Nest(frame, placed, schedule)
     runs = frame.b.compare("!=", points, 0)
@@ -45,7 +50,8 @@ class _Nest:
             self.store(scope)
         elif tile_loop is None:
             waits = any(vector_loop in self.formula.free_loops[f] for f in self.formula.folds)
-            width = lanes_for(self.placed, vector_loop, 4 if waits else 2)
+            small = len(self.formula.expressions) < _SMALL_BODY
+            width = lanes_for(self.placed, vector_loop, 4 if waits else 2 if small else 1)
             start, stop = self.span(vector_loop, width)
             scope.sweep(
                 vector_loop, (start, self.b.sub(stop, start)), width, lambda s, _: self.store(s)

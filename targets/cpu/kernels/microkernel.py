@@ -14,7 +14,7 @@ from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.scope import Scope
 from layline.targets.cpu.llvm import arithmetic
 from layline.targets.cpu.llvm.builder import Builder, Index
-from layline.targets.cpu.llvm.types import I8, VOID, Value, bits_of, constant, lanes_of
+from layline.targets.cpu.llvm.types import I8, I32, VOID, Value, bits_of, constant, lanes_of
 from layline.targets.cpu.plans.products import Level, Operand, Product
 from layline.transforms.expressions import Apply
 
@@ -117,6 +117,8 @@ class Microkernel:
     masks: Sequence[Value | None]
     """One for each vector of a row of the panel."""
     prefetch: Prefetch | None = None
+    paired: bool = False
+    """Each lane holds two bf16 numbers, and a trip adds both of their products."""
 
     def run(self, loops: Sequence[Steps]) -> Tile:
         """The sums over nested `loops`, from zero."""
@@ -168,20 +170,35 @@ class Microkernel:
         self, rows: Sequence[Source], panel: Source, steps: Steps, turn: int, sums: list[Value]
     ) -> None:
         b = self.b
+        first, spacing = b.mul(turn, steps.vector), self.lanes * (2 if self.paired else 1)
         vectors = [
-            panel.load(b, b.add(b.mul(turn, steps.vector), n * self.lanes), self.lanes, mask)
+            self._load(panel, b.add(first, n * spacing), self.lanes, mask)
             for n, mask in enumerate(self.masks)
         ]
         place = turn % self._sets * len(rows) * len(vectors)
         for row in rows:
-            factor = b.splat(row.load(b, b.mul(turn, steps.broadcast), None), self.lanes)
+            factor = b.splat(self._load(row, b.mul(turn, steps.broadcast)), self.lanes)
             for vector in vectors:
-                if isinstance(self.element, AnyFloat):
-                    sums[place] = b.fmuladd(factor, vector, sums[place])
-                else:
-                    sums[place] = b.add(b.mul(factor, vector), sums[place])
+                sums[place] = self._multiply_add(factor, vector, sums[place])
                 place += 1
             _keep_order(b, sums[place - len(vectors) : place])
+
+    def _load(
+        self, source: Source, offset: Index, lanes: int | None = None, mask: Value | None = None
+    ) -> Value:
+        if self.paired:
+            return self.b.read(source.moved(self.b, offset).pointer, 0, I32, lanes, mask)
+        return source.load(self.b, offset, lanes, mask)
+
+    def _multiply_add(self, left: Value, right: Value, total: Value) -> Value:
+        b = self.b
+        if self.paired:  # LLVM upgrades this signature, which needs no bfloat type, as it parses.
+            return b.call_named(
+                "llvm.x86.avx512bf16.dpbf16ps.512", total.type, [total, left, right]
+            )
+        if isinstance(self.element, AnyFloat):
+            return b.fmuladd(left, right, total)
+        return b.add(b.mul(left, right), total)
 
     def _prefetch(self, ahead: Value, trips: int) -> Value:
         if (prefetch := self.prefetch) is None:

@@ -89,9 +89,18 @@ class Scope:
             if ready:
                 if free[expr] <= self.counters.keys():
                     self.known[expr] = self._emit(expr)
+                elif isinstance(expr, Read):
+                    self._hoist_divisions(expr.indices)
             elif expr not in seen:
                 seen.add(expr)
                 stack += [(expr, True), *((child, False) for child in reversed(expr.children))]
+
+    def _hoist_divisions(self, indices: Iterable[Affine]) -> None:
+        for atom, _ in (term for index in indices for term in index.terms):
+            if not isinstance(atom, int) and atom.dividend.loops <= self.counters.keys():
+                position = Position(Affine(((atom, 1),)))
+                if not self._varies(atom.dividend) and position not in self.known:
+                    self.known[position] = self._index(position, False)
 
     def value(self, expr: Expr) -> Value:
         self.hoist([expr])
@@ -173,7 +182,7 @@ class Scope:
                     term = self.counters[atom]
                     if every_lane and self.lanes and atom == self.lanes.loop:
                         term = b.add(b.lane_numbers(self.lanes.count), term)
-                else:
+                elif (term := self.known.get(Position(Affine(((atom, 1),))))) is None:
                     operands = b.unify(self._index(atom.dividend, every_lane), atom.divisor)
                     term = arithmetic.apply(b, "arith.floordivsi", operands, [INDEX] * 2, INDEX)
                     if atom.remainder:

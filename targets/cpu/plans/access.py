@@ -66,14 +66,14 @@ class Placed:
                 return step and step * int(factor)
         return None
 
-    def is_contiguous(self, access: Access, loop: int, lanes: int) -> bool:
-        """Whether `lanes` trips of `loop`, from any multiple of `lanes`, touch neighbours."""
+    def is_contiguous(self, access: Access, loop: int, lanes: int, stride: int = 1) -> bool:
+        """Whether `lanes` trips of `loop`, from any multiple of `lanes`, are `stride` apart."""
         steps = [self.step(index, loop) for index in access.indices]
         if steps.count(0) != len(steps) - 1 or 1 not in steps:
             return False
         dim, layout = steps.index(1), self.layouts[access.tensor]
         digit = layout.digits(dim)[-1]
-        if static_stride(layout, shape_of(access.tensor), digit) != 1:
+        if static_stride(layout, shape_of(access.tensor), digit) != stride:
             return False
         index = access.indices[dim]
         return digit.size is None or (

@@ -72,6 +72,8 @@ def fold_lanes(placed: Placed, fold: Fold) -> int | None:
         native = native_lanes(placed, accesses)
         return sum(1 if placed.is_contiguous(a, loop, native) else -1 for a in accesses)
 
+    if not placed.formula.table_loops.isdisjoint(fold.loops):
+        return None
     long = [loop for loop in fold.loops if (placed.formula.static_extent(loop) or inf) > 3]
     best = max(long, key=contiguous_reads, default=None)
     return best if best is not None and contiguous_reads(best) >= 0 else None
@@ -94,7 +96,8 @@ def loop_order(placed: Placed, schedule: LoopSchedule) -> list[int]:
     """The loops around the vector loop. Those on which folds depend come first, so that a row's
     statistics are computed once."""
     formula = placed.formula
-    loops = [n for n in formula.loops if n not in (schedule.vector_loop, schedule.tile_loop)]
+    inner = {schedule.vector_loop, schedule.tile_loop, *formula.table_loops}
+    loops = [loop for loop in formula.loops if loop not in inner]
     if len(formula.ordered) > 1:
         return loops
     rows = row_loops(formula)
@@ -108,9 +111,9 @@ def row_loops(formula: Formula) -> frozenset[int]:
 def plan_loops(placed: Placed) -> tuple[LoopSchedule, float]:
     """The best schedule for a formula whose loops are merged, and its cycles on one core."""
     formula = placed.formula
-    free = [loop for loop in formula.loops if loop not in formula.ordered]
+    free = [loop for loop in formula.loops if loop not in formula.ordered | formula.table_loops]
     choices: list[tuple[int | None, int | None]] = [(None, None), *((loop, None) for loop in free)]
-    if not formula.folds and not formula.ordered:
+    if not (formula.folds or formula.ordered or formula.table_loops):
         choices += [
             (loop, other)
             for loop in free
@@ -165,6 +168,8 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
         while pending:
             if (loop := pending.pop()) not in around:
                 around.add(loop)
+                if loop in formula.table_loops:  # Unrolled, so equal parts are shared.
+                    continue
                 if loop in enclosing:
                     pending += [*enclosing[loop][0], *enclosing[loop][1]]
                 else:

@@ -7,17 +7,18 @@ each row of the tile, so it may sit in any layout and is never packed.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import IntegerType
+from xdsl.dialects.builtin import IntegerType, bf16, f32
 
 from layline.dialects.element_types import dtype_of
 from layline.targets.cpu.dialect import GemmSchedule
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.loops import access_cycles, operation_cycles
+from layline.transforms.dataflow import WIDENINGS
 from layline.transforms.expressions import Apply, Expr, Gather, Read, walk
 from layline.transforms.formulas import Fold, Formula
 from layline.transforms.indexing import loops_in
@@ -26,7 +27,6 @@ BLOCK_TILES = 43
 """Row tiles that share one pass over the vector operand."""
 
 _SUMS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
-_WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")
 _LATENCY = 4  # Of a multiply-add.
 _LOADS_PER_CYCLE = 2
 _MAX_VECTORS = 4
@@ -58,7 +58,7 @@ class Level(NamedTuple):
 
 def operand_of(expr: Expr) -> Operand | None:
     casts: list[Apply] = []
-    while isinstance(expr, Apply) and expr.name in _WIDENINGS:
+    while isinstance(expr, Apply) and expr.name in WIDENINGS:
         casts.insert(0, expr)
         expr = expr.operands[0]
     return Operand(expr, tuple(casts)) if isinstance(expr, Read) else None
@@ -66,7 +66,7 @@ def operand_of(expr: Expr) -> Operand | None:
 
 def multiplied(formula: Formula) -> tuple[Fold, Operand, Operand] | None:
     """The parts of a formula that is one sum of products, followed by elementwise work."""
-    if len(formula.folds) != 1 or len(formula.stores) != 1 or formula.ordered:
+    if len(formula.folds) != 1 or len(formula.stores) != 1 or formula.ordered | formula.table_loops:
         return None
     (fold,) = formula.folds
     if isinstance(fold.type, IntegerType) and fold.type.width.data < 8:
@@ -90,6 +90,29 @@ class Product:
     rows: Sequence[int]
     depth: Sequence[int]
     lanes: int
+    pair_loop: int | None = None
+    """A loop of the sum that the machine's bf16 dot product takes two trips at a time."""
+
+    @property
+    def group(self) -> int:
+        """The vector operand's elements in each lane."""
+        return 1 if self.pair_loop is None else 2
+
+    def pairable_loops(self) -> list[int]:
+        """Those that could be `pair_loop`, were the vector operand laid out for it."""
+        placed, machine = self.placed, self.placed.machine
+        if not (machine.has("avx512bf16") and self.lanes == 16) or any(
+            operand.read.type != bf16 or [cast.type for cast in operand.casts] != [f32]
+            for operand in (self.broadcast, self.vector)
+        ):
+            return []
+        return [
+            loop
+            for loop in self.depth
+            if (placed.formula.static_extent(loop) or 1) % 2 == 0
+            and placed.is_contiguous(self.broadcast.read, loop, 2)
+            and [i.loop for i in self.vector.read.indices if loop in i.loops] == [loop]
+        ]
 
     def levels(self) -> list[Level] | None:
         """Loops along which both operands' addresses advance evenly, outermost first."""
@@ -108,6 +131,8 @@ class Product:
                             return None
                         units.update(digit.divisor for digit in layout.digits(dim))
             ordered = sorted(unit for unit in units if unit == 1 or unit < (extent or unit + 1))
+            if loop == self.pair_loop:
+                ordered = sorted({2, *ordered[1:]})
             if len(ordered) > 1 and (
                 extent is None or any(b % a for a, b in pairwise([*ordered, extent]))
             ):
@@ -143,18 +168,22 @@ class Product:
                 yield rows, vectors
 
     def fits(self, vectors: int) -> bool:
-        return self.placed.is_contiguous(self.vector.read, self.column, vectors * self.lanes)
+        width = vectors * self.lanes
+        return self.placed.is_contiguous(self.vector.read, self.column, width, self.group)
 
     def is_padded(self) -> bool:
         """Whether the vector operand is in blocks, so that a whole last vector can be loaded."""
-        return self.placed.layouts[self.vector.read.tensor].factors[-1].size is not None
+        read = self.vector.read
+        (dim,) = (dim for dim, index in enumerate(read.indices) if self.column in index.loops)
+        return len(self.placed.layouts[read.tensor].digits(dim)) > 1
 
     def step_cycles(self, rows: float, vectors: int, bandwidth: float) -> float:
         """For one trip of the microkernel."""
         machine = self.placed.machine
-        loaded = vectors * self.lanes * dtype_of(self.vector.read.type).itemsize
+        loaded = vectors * self.lanes * self.group * dtype_of(self.vector.read.type).itemsize
+        casts = rows * len(self.broadcast.casts) + vectors * len(self.vector.casts)
         return max(
-            rows * vectors / machine.fma_units,
+            (rows * vectors + casts * (self.pair_loop is None)) / machine.fma_units,
             (rows + vectors) / _LOADS_PER_CYCLE,
             _LATENCY / 2,
             loaded / bandwidth,
@@ -163,7 +192,7 @@ class Product:
     def cycles(self, rows: int, vectors: int, levels: Sequence[Level]) -> float:
         """For one point of the batch loops, without the epilogue."""
         placed = self.placed
-        total_rows, depth = placed.trips(self.rows), placed.trips(self.depth)
+        total_rows, depth = placed.trips(self.rows), placed.trips(self.depth) // self.group
         tiles = -(-total_rows // rows)
         if not tiles:
             return 0.0
@@ -184,7 +213,10 @@ class Product:
             return 1.0
         machine, innermost = self.placed.machine, levels[-1]
         depth, penalty = self.placed.trips(self.depth), 1.0
-        for operand, dense in ((self.vector, vectors * self.lanes), (self.broadcast, 4)):
+        for operand, dense in (
+            (self.vector, vectors * self.lanes * self.group),
+            (self.broadcast, 4),
+        ):
             jump = self.reach(operand, innermost)
             if jump > dense:
                 spread = depth * jump * dtype_of(operand.read.type).itemsize
@@ -205,7 +237,14 @@ def products(placed: Placed) -> Iterator[Product]:
         rows = placed.by_distance(placed.formula.stores[0], rows)
         for column in loops:
             if column in vector.loops - broadcast.loops:
-                yield Product(placed, broadcast, vector, column, rows, fold.loops, lanes)
+                product = Product(placed, broadcast, vector, column, rows, fold.loops, lanes)
+                paired = (
+                    loop
+                    for loop in product.pairable_loops()
+                    if placed.is_contiguous(vector.read, loop, 2)
+                    and placed.is_contiguous(vector.read, column, lanes, stride=2)
+                )
+                yield replace(product, pair_loop=next(paired, None))
 
 
 def batch_loops(product: Product) -> list[int]:

@@ -1,0 +1,194 @@
+"""`layline-set-precision`: the number format in which products take their operands."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from xdsl.builder import Builder
+from xdsl.context import Context
+from xdsl.dialects import tensor
+from xdsl.dialects.builtin import AnyFloat, ModuleOp, TensorType, bf16, f32
+from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from layline.dialects import nn
+from layline.dialects.element_types import dtype_of
+from layline.dialects.tensor_types import tensor_type
+from layline.dialects.weights import Weight, constant_of, make_constant
+from layline.errors import LaylineError
+from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.decompose import converted
+from layline.transforms.evaluator.numbers import to_float
+from layline.transforms.expressions import Accumulator, Apply, Constant, Expr, Read, apply
+from layline.transforms.extents import extents_of
+from layline.transforms.functions import open_functions
+from layline.transforms.indexing import loop_indices
+from layline.transforms.nests import Nest
+from layline.transforms.scalar_regions import constant_op, scalar_expr
+
+PRECISIONS = {"f32": f32, "bf16": bf16}
+_RESHAPES = (tensor.CollapseShapeOp, tensor.ExpandShapeOp)
+
+
+@dataclass(frozen=True)
+class SetPrecisionPass(ModulePass):
+    """Rounds the operands of contractions, convolutions and attention to `precision`.
+
+    Sums stay in their own type, and operands that are no wider already stay as they are. It
+    belongs between `layline-recognize` and `layline-fuse`, which moves the casts into producers.
+    """
+
+    name = "layline-set-precision"
+
+    precision: str = "bf16"
+    store_all: bool = False
+    """Also stores a narrow copy of an operand that is needed wide too, or is an argument."""
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if self.precision not in PRECISIONS:
+            known = " or ".join(PRECISIONS)
+            raise LaylineError(f"unknown precision '{self.precision}'; choose {known}")
+        for function in open_functions(op):
+            _Narrower(function.body.block, PRECISIONS[self.precision]).run(self.store_all)
+
+
+def _factors(op: Operation) -> tuple[Nest, list[Read]] | None:
+    """The two reads of `total += a * b`, under any casts that widen them."""
+    nest = Nest.of(op)
+    if nest is None or not nest.reductions or len(nest.outputs) != 1:
+        return None
+    match nest.outputs[0].value:
+        case Apply("arith.addf", (Accumulator(), Apply("arith.mulf", pair))) | Apply(
+            "arith.addf", (Apply("arith.mulf", pair), Accumulator())
+        ):
+            inner = [x.children[0] if getattr(x, "name", "") == "arith.extf" else x for x in pair]
+            reads = [x for x in inner if isinstance(x, Read)]
+            # With equal indices it is a sum of squares or a row-wise dot product, such as a norm.
+            if len(reads) == 2 and reads[0].indices != reads[1].indices:
+                return nest, reads
+    return None
+
+
+class _Narrower:
+    def __init__(self, block: Block, element: AnyFloat) -> None:
+        self._block, self._element = block, element
+        self._products = {op: found for op in block.walk() if (found := _factors(op))}
+        self._attentions = dict.fromkeys(o for o in block.walk() if isinstance(o, nn.AttentionOp))
+        self._narrowed: dict[SSAValue, SSAValue] = {}
+
+    def run(self, store_all: bool) -> None:
+        # Decided first, since rewriting changes who uses what.
+        stored = {
+            read.tensor: store_all or self._is_worth_storing(read.tensor)
+            for _, reads in self._products.values()
+            for read in reads
+        }
+        for op in self._attentions:
+            for position, operand in enumerate(op.operands[:3]):
+                if self._is_wide(tensor_type(operand).element_type):
+                    op.operands[position] = self._narrow(operand)
+        for op in self._products:
+            nest, reads = _factors(op) or self._products[op]  # Its operands may be new.
+            if any(self._is_wide(read.type) for read in reads):
+                result = self._rewrite(op, nest, reads, stored)
+                stored[result] = stored.get(op.results[0], False)
+                if op.results[0] in self._narrowed:
+                    self._narrowed[result] = self._narrowed[op.results[0]]
+                Rewriter.replace_op(op, [], [result])
+        remove_dead_ops(self._block)
+
+    def _is_wide(self, element: Attribute) -> bool:
+        return isinstance(element, AnyFloat) and element.bitwidth > self._element.bitwidth
+
+    def _rewrite(
+        self, op: Operation, nest: Nest, reads: list[Read], stored: dict[SSAValue, bool]
+    ) -> SSAValue:
+        (output,) = nest.outputs
+        factors: list[Expr] = []
+        for read in reads:
+            factor: Expr = read
+            if self._is_wide(read.type):
+                factor = converted(read, self._element)
+                if stored.get(read.tensor):
+                    factor = Read(self._narrow(read.tensor), read.indices)
+            factors.append(converted(factor, output.value.type))
+        total = Accumulator(0, output.value.type)
+        value = apply("arith.addf", total, apply("arith.mulf", *factors))
+        changed = replace(nest, outputs=(output._replace(value=value),))
+        return changed.build(Builder(InsertPoint.before(op))).results[0]
+
+    def _is_worth_storing(self, value: SSAValue) -> bool:
+        """A constant, or a result that only products need. Any other is cast as it is read."""
+        if constant_of(value) is not None:
+            return True
+        users = {use.operation for use in value.uses}
+        if not all(user in self._products or user in self._attentions for user in users):
+            return False
+        while (source := _viewed(value)) is not None:
+            if not source.has_one_use():
+                return False
+            value = source
+        return isinstance(value, OpResult)
+
+    def _narrow(self, value: SSAValue) -> SSAValue:
+        """The cast goes above reshapes and pads, next to the op that computes the elements."""
+        views: list[SSAValue] = []
+        while value not in self._narrowed and (source := _viewed(value)) is not None:
+            views.append(value)
+            value = source
+        if value not in self._narrowed:
+            self._narrowed[value] = self._cast(value)
+        narrow = self._narrowed[value]
+        for view in reversed(views):
+            narrow = self._narrowed[view] = self._view(view, narrow)
+        return narrow
+
+    def _type(self, value: SSAValue) -> TensorType:
+        wide = tensor_type(value)
+        return TensorType(self._element, wide.shape.data, wide.encoding)
+
+    def _cast(self, value: SSAValue) -> SSAValue:
+        owner = value.owner
+        is_op = isinstance(owner, Operation)
+        builder = Builder(InsertPoint.after(owner) if is_op else InsertPoint.at_start(owner))
+        if (weight := constant_of(value)) is not None:
+            dtype = dtype_of(self._element)
+            rounded = Weight.lazy(weight.shape, dtype, lambda: to_float(weight.array(), dtype))
+            return builder.insert(make_constant(rounded, self._type(value))).result
+        extents = extents_of(value)
+        element = converted(Read(value, loop_indices(range(len(extents)))), self._element)
+        location = next(iter(value.uses)).operation.location
+        return Nest.elementwise(builder, extents, element, location).build(builder).results[0]
+
+    def _view(self, view: SSAValue, source: SSAValue) -> SSAValue:
+        assert isinstance(view, OpResult)
+        op, builder = view.op, Builder(InsertPoint.after(view.op))
+        regions: list[Region] = []
+        if (fill := _fill_of(op)) is not None:
+            regions.append(op.regions[0].clone())
+            terminator = regions[0].block.last_op
+            assert terminator is not None
+            narrow = builder.insert(constant_op(Constant(fill.value, self._element)))
+            terminator.operands[0] = narrow.result
+        copy = type(op).create(
+            operands=[source, *op.operands[1:]],
+            result_types=[self._type(view)],
+            properties=dict(op.properties),
+            regions=regions,
+        )
+        copy.location = op.location
+        return builder.insert(copy).results[0]
+
+
+def _fill_of(op: Operation) -> Constant | None:
+    terminator = op.region.block.last_op if isinstance(op, tensor.PadOp) else None
+    fill = scalar_expr(terminator.operands[0]) if terminator else None
+    return fill if isinstance(fill, Constant) else None
+
+
+def _viewed(value: SSAValue) -> SSAValue | None:
+    """The operand of a reshape, or of a pad with a constant."""
+    op = value.owner
+    is_view = isinstance(op, _RESHAPES) or (isinstance(op, Operation) and _fill_of(op))
+    return op.operands[0] if is_view and isinstance(op, Operation) else None
