@@ -96,7 +96,9 @@ class Views:
             if isinstance(expr, Read):
                 return self._composed(expr, loops)
             if isinstance(expr, Gather) and (view := self.transposition(expr.tensor)):
-                return Gather(view.source, tuple(expr.indices[axis] for axis in view.axes))
+                return Gather(
+                    view.source, tuple(expr.indices[axis] for axis in view.axes), expr.location
+                )
             return None
 
         return nest.rewrite(rule)

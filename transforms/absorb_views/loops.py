@@ -155,7 +155,7 @@ class _Split:
             elif size != 1 or index is not Constant(0, INDEX):
                 shape.append(size)
                 new.append(index)
-        return Gather(view(gather.tensor, tuple(shape)), tuple(new))
+        return Gather(view(gather.tensor, tuple(shape)), tuple(new), gather.location)
 
     def _flat(self, loop: int) -> Affine:
         """The old counter. Only its outermost factor may be dynamic."""

@@ -206,7 +206,8 @@ def _volume(nest: Nest) -> int:
     return volume
 
 
-def _gathered(producer: Nest, indices: Sequence[Expr]) -> Expr:
+def _gathered(producer: Nest, gather: Gather) -> Expr:
+    indices = gather.indices
     at = {own.loop: index for own, index in zip(producer.outputs[0].indices, indices, strict=True)}
 
     def computed(index: Affine) -> Expr:
@@ -214,7 +215,7 @@ def _gathered(producer: Nest, indices: Sequence[Expr]) -> Expr:
 
     def rule(expr: Expr) -> Expr | None:
         if isinstance(expr, Read):
-            return Gather(expr.tensor, tuple(map(computed, expr.indices)))
+            return Gather(expr.tensor, tuple(map(computed, expr.indices)), gather.location)
         return computed(expr.index) if isinstance(expr, Position) else None
 
     return rewrite(producer.roots, rule)[0]
@@ -227,7 +228,7 @@ def _substitute(nest: Nest, producers: dict[SSAValue, Nest]) -> Nest:
         if not isinstance(expr, Read | Gather) or expr.tensor not in producers:
             return None
         if isinstance(expr, Gather):
-            return _gathered(producers[expr.tensor], expr.indices)
+            return _gathered(producers[expr.tensor], expr)
         value, own_checks = inlined(producers[expr.tensor], expr.indices)
         checks.extend(own_checks)
         return value

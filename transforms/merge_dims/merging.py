@@ -134,8 +134,8 @@ class _Merger(Reshaper):
                     if is_movable(value, indices):
                         value, indices = self._in_run_order(value, indices, runs, kernel)
                     return Read(*accessed(value, indices))
-                case Gather(value, indices):
-                    return Gather(viewed(value, self.shapes.of(value)), indices)
+                case Gather(value, indices, location):
+                    return Gather(viewed(value, self.shapes.of(value)), indices, location)
                 case Position(index):
                     return Position(index.substitute(counters))
             return None

@@ -247,7 +247,7 @@ class Scope:
             for index, size in zip(access.indices, buffer.shape, strict=True):
                 self._require(
                     b.compare("<", self.known[index], size, unsigned=True),
-                    lambda op: isinstance(op, tensor.ExtractOp) and op.tensor is access.tensor,
+                    lambda op: isinstance(op, tensor.ExtractOp) and op.location == access.location,
                     "tensor.extract index is out of range",
                 )
         offset = self.offset(access)
