@@ -8,27 +8,32 @@ result that becomes the argument's value in the next call.
 
 Layout assignment writes its choice into the argument's type. Bufferization makes the argument a
 buffer of physical shape, and keeps the tensor type as the value of `layout.stored`. It writes state
-in place, so the result goes and `layout.state` loses its value.
+in place, and drops those results; `layout.state` still counts them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
+from xdsl.dialects import tensor
 from xdsl.dialects.builtin import (
     ArrayAttr,
     DictionaryAttr,
     IntegerAttr,
+    MemRefType,
     TensorType,
     UnitAttr,
     i64,
 )
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute
+from xdsl.ir import Attribute, OpResult, SSAValue
 
 from layline.dialects.diagnostics import error_at
-from layline.dialects.layout import Layout, with_layout
+from layline.dialects.layout import Layout, PinOp, with_layout
+from layline.transforms.kernels import updated_operand
 
 STORED = "layout.stored"
 STATE = "layout.state"
+
+RESHAPES = (tensor.CollapseShapeOp, tensor.ExpandShapeOp, tensor.ReshapeOp, tensor.CastOp, PinOp)
 
 
 def argument_attributes(function: FuncOp, number: int) -> Mapping[str, Attribute]:
@@ -71,28 +76,78 @@ def stored_types(function: FuncOp) -> dict[int, TensorType[Attribute]]:
     return types
 
 
-def state_results(function: FuncOp) -> dict[int, int | None]:
-    """The result that updates each state argument; None once the function writes it in place."""
-    results: dict[int, int | None] = {}
-    outputs, taken = function.function_type.outputs.data, set[int]()
-    for number, type in stored_types(function).items():
-        if (mark := argument_attributes(function, number).get(STATE)) is None:
-            continue
-        if not isinstance(function.function_type.inputs.data[number], TensorType):
-            results[number] = None
-            continue
-        result = mark.value.data if isinstance(mark, IntegerAttr) else -1
-        if not 0 <= result < len(outputs) or result in taken:
+def state_results(function: FuncOp) -> dict[int, int]:
+    """The number of the result that updates each state argument."""
+    types = stored_types(function)
+    marks = {number: argument_attributes(function, number).get(STATE) for number in types}
+    marks = {number: mark for number, mark in marks.items() if mark is not None}
+    outputs, in_place = function.function_type.outputs.data, updates_in_place(function)
+    unused = set(range(len(outputs) + len(marks) * in_place))
+    results: dict[int, int] = {}
+    for number, mark in marks.items():
+        if not isinstance(mark, IntegerAttr) or (result := mark.value.data) not in unused:
             raise error_at(function, f"'{STATE}' of arg{number} must name a result of its own")
-        if _without_layout(outputs[result]) != _without_layout(type):
-            cause = f"result {result} is {outputs[result]}, but arg{number} is {type}"
+        if not in_place and without_layout(outputs[result]) != without_layout(types[number]):
+            cause = f"result {result} is {outputs[result]}, but arg{number} is {types[number]}"
             raise error_at(function, f"state must keep its type: {cause}")
-        taken.add(result)
+        unused.remove(result)
         results[number] = result
     return results
 
 
-def _without_layout(type: Attribute) -> Attribute:
+def updates_in_place(function: FuncOp) -> bool:
+    return not any(isinstance(type, TensorType) for type in function.function_type.inputs)
+
+
+def pair_state(function: FuncOp, wanted: Mapping[int, int | None]) -> None:
+    """Marks arguments as state. One with no result given takes that which partly overwrites it.
+
+    Those that remain share out the last results of their type, in order.
+    """
+    results = state_results(function)
+    wanted = {
+        n: r for n, r in sorted(wanted.items()) if n not in results or r not in (None, results[n])
+    }
+    if not wanted:
+        return
+    if isinstance(function.function_type.inputs.data[min(wanted)], MemRefType):
+        raise error_at(function, f"arg{min(wanted)} cannot become state after bufferization")
+    results |= {number: result for number, result in wanted.items() if result is not None}
+    mark_state(function, results)
+    terminator = function.body.blocks[-1].last_op
+    assert terminator is not None
+    arguments = function.body.blocks[0].args
+    unused = {n: value for n, value in enumerate(terminator.operands) if n not in results.values()}
+    pending = {arguments[number]: number for number in wanted if number not in results}
+    for result, value in reversed(list(unused.items())):
+        *_, first = versions_of(value)
+        if first is not value and first in pending:
+            results[pending.pop(first)] = result
+            del unused[result]
+    for argument, number in reversed(pending.items()):
+        type = without_layout(argument.type)
+        fitting = [n for n, value in unused.items() if without_layout(value.type) == type]
+        if not fitting:
+            raise error_at(
+                argument, f"arg{number} cannot be state: no result of {type} is left to update it"
+            )
+        results[number] = fitting[-1]
+        del unused[fitting[-1]]
+    mark_state(function, results)
+    state_results(function)
+
+
+def versions_of(value: SSAValue | None) -> Iterator[SSAValue]:
+    """`value`, and then each earlier tensor that it reshapes or partly overwrites."""
+    while value is not None:
+        yield value
+        if not isinstance(value, OpResult):
+            return
+        op = value.op
+        value = op.operands[0] if isinstance(op, RESHAPES) else updated_operand(op, value.index)
+
+
+def without_layout(type: Attribute) -> Attribute:
     if not isinstance(type, TensorType):
         return type
     return with_layout(type, Layout.row_major(type.get_num_dims()))

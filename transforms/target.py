@@ -16,6 +16,7 @@ from layline.errors import LaylineError
 
 if TYPE_CHECKING:
     from layline.transforms.layout_costs import LayoutCosts
+    from layline.transforms.state import State
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Options:
 
 class Executable(ABC):
     """A model that is ready to run."""
+
+    state: State | None = None
+    """The arguments that it keeps between calls."""
 
     @abstractmethod
     def __call__(self, *arguments: Any) -> Any:

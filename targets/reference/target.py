@@ -5,24 +5,31 @@ from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import DenseResourceAttr, ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.traits import SymbolTable
 
 from layline.dialects.weights import StoredHandle, Weight, weight_attr
 from layline.targets.common.signature import Signature
+from layline.targets.common.stored import StoredArguments
 from layline.transforms.evaluator.interpreter import Frame, require_support
 from layline.transforms.symbols import reachable_symbols
 from layline.transforms.target import Executable, Options, Target
 
 
 class ReferenceExecutable(Executable):
-    def __init__(self, function: Operation) -> None:
+    def __init__(self, function: FuncOp) -> None:
         self._function = function
         self._signature = Signature.of(function)
         self._peak_bytes = 0
+        self._stored = StoredArguments(function)
+        self.state = self._stored.state
 
     def __call__(self, *arguments: Any) -> Any:
+        return self._stored.call(self._run, *arguments)
+
+    def _run(self, *arguments: Any) -> Any:
         frame = Frame()
         with np.errstate(all="ignore"):
             values = frame.call(self._function, self._signature.check(arguments))
@@ -53,7 +60,7 @@ class ReferenceTarget(Target):
 
     def load(self, module: ModuleOp, entry: str, options: Options) -> Executable:
         function = SymbolTable.lookup_symbol(module, entry)
-        assert function is not None
+        assert isinstance(function, FuncOp)
         for symbol in reachable_symbols(module, function):
             require_support(symbol)
             _copy_stored_weights(symbol)

@@ -22,6 +22,7 @@ from layline.transforms.dead_code import remove_dead_ops
 from layline.transforms.functions import ASSIGNED, open_functions
 from layline.transforms.layout_costs import LayoutCosts
 from layline.transforms.pin_encodings import pin_encodings
+from layline.transforms.stored_arguments import state_results
 from layline.transforms.target import Options, find_target
 from layline.transforms.typical_sizes import TypicalSizes
 
@@ -33,8 +34,9 @@ CONVERSIONS = "layout.conversions"
 class AssignLayoutsPass(ModulePass):
     """Gives each tensor a layout, from the target's candidates and costs, and inserts conversions.
 
-    Arguments and results stay row-major. `shapes`, like `"arg0=4x128"`, stand for dynamic sizes
-    in costs. `dump` names a file that receives the problem, for `layline solve`.
+    Arguments and results stay row-major, unless they are stored or state. `shapes`, like
+    `"arg0=4x128"`, stand for dynamic sizes in costs.
+    `dump` names a file that receives the problem, for `layline solve`.
     """
 
     name = "layline-assign-layouts"
@@ -68,9 +70,15 @@ class AssignLayoutsPass(ModulePass):
             raise error_at(graph.op_of(error.operators), error.message) from None
         if solution.interrupted:
             raise KeyboardInterrupt
-        pattern = ApplyLayouts(graph.layouts(solution.rows))
+        arguments = graph.argument_layouts(solution.rows)
+        returned = {result: arguments[n] for n, result in state_results(function).items()}
+        pattern = ApplyLayouts(graph.layouts(solution.rows), returned)
+        for number, layout in arguments.items():
+            pattern.retype(function.args[number], layout)
         PatternRewriteWalker(pattern, apply_recursively=False).rewrite_region(function.body)
         remove_dead_ops(function.body.block)
+        if not all(layout.is_row_major for layout in arguments.values()):
+            function.update_function_type()
         function.attributes[ASSIGNED] = StringAttr(self.target)
         function.attributes[CONVERSIONS] = IntegerAttr(pattern.conversions, i64)
         gap = "optimal" if solution.optimal else f"at least {solution.lower_bound} is needed"

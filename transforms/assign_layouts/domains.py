@@ -12,7 +12,10 @@ MAX_SPREAD = 8
 """A tensor with this many layouts takes no more from its neighbours. The nearest come first."""
 
 
-def find_domains(arguments: Iterable[SSAValue], nodes: Sequence[Node]) -> dict[SSAValue, Domain]:
+def find_domains(
+    arguments: Iterable[SSAValue], nodes: Sequence[Node], ties: Iterable[tuple[SSAValue, SSAValue]]
+) -> dict[SSAValue, Domain]:
+    """`ties` are pairs of tensors that must end up in one layout."""
     values = {*arguments, *(value for node in nodes for value in node.values)}
     domains = {value: {row_major(value): None} for value in values if not is_free(value)}
     links = defaultdict[SSAValue, list[tuple[SSAValue, Callable[[Layout], Layout | None]]]](list)
@@ -25,6 +28,10 @@ def find_domains(arguments: Iterable[SSAValue], nodes: Sequence[Node]) -> dict[S
             if (value := node.values[position]) in domains and layout not in domains[value]:
                 domains[value][layout] = None
                 pending.append((value, layout))
+    for first, second in ties:
+        if second in domains:
+            links[first].append((second, _same))
+            links[second].append((first, _same))
     # Row-major order matters to a neighbour only if the link between them reorders it.
     pending += ((value, row_major(value)) for value in links if value in domains)
     carried: dict[tuple[object, Layout], Layout | None] = {}
@@ -38,3 +45,7 @@ def find_domains(arguments: Iterable[SSAValue], nodes: Sequence[Node]) -> dict[S
                 domain[suggested] = None
                 pending.append((neighbour, suggested))
     return {value: tuple(domain) for value, domain in domains.items()}
+
+
+def _same(layout: Layout) -> Layout:
+    return layout

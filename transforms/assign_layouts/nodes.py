@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from xdsl.dialects import tensor
+from xdsl.dialects import func, tensor
 from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.diagnostics import error_at
@@ -66,8 +66,11 @@ def row_major(value: SSAValue) -> Layout:
 
 
 class Nodes:
-    def __init__(self, costs: LayoutCosts, sizes: TypicalSizes) -> None:
+    def __init__(
+        self, costs: LayoutCosts, sizes: TypicalSizes, state_results: Container[int]
+    ) -> None:
         self._costs = costs
+        self._state_results = state_results
         self._sizes = sizes
         self._kinds: dict[Hashable, Kind] = {}
 
@@ -76,6 +79,9 @@ class Nodes:
         if isinstance(op, tensor.DimOp) or (op.results and is_free(op.results[0])):
             return None
         outside = outside_values(op)
+        if isinstance(op, func.ReturnOp):
+            plain = (value for n, value in enumerate(op.operands) if n not in self._state_results)
+            outside = list(dict.fromkeys(plain))
         values = tuple(value for value in (*outside, *op.results) if is_tensor(value))
         if not values:
             return None
@@ -93,6 +99,8 @@ class Nodes:
             and with_halo(row_major(op.result), op)
         ):
             return Node(op, values, _view(values, _without_halo, partial(with_halo, op=op)))
+        if isinstance(op, func.ReturnOp):
+            return Node(op, values, _fixed(values))
         traits = tuple((self._sizes.shape(value), is_free(value)) for value in values)
         key = fingerprint([op], outside), traits
         if key not in self._kinds:

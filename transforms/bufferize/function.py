@@ -7,6 +7,7 @@ from functools import partial
 from xdsl.dialects import arith, func, memref, tensor
 from xdsl.dialects.builtin import (
     AffineMapAttr,
+    ArrayAttr,
     FunctionType,
     IndexType,
     TensorType,
@@ -14,7 +15,7 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.dialects.linalg.attrs import IteratorTypeAttr
 from xdsl.dialects.linalg.ops import GenericOp, YieldOp
-from xdsl.ir import Block, BlockArgument, Operation, Region, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, OpResult, Region, SSAValue
 from xdsl.ir.affine import AffineMap
 
 from layline.dialects import layout, memory
@@ -28,6 +29,13 @@ from layline.transforms.bufferize.support import COMPUTE, is_shape_list, is_view
 from layline.transforms.bufferize.views import check_same_volume, keeps_bytes
 from layline.transforms.extents import Dim, Extent, extents_of, groups_of, mixed_list
 from layline.transforms.index_builder import Size, folded
+from layline.transforms.stored_arguments import (
+    STORED,
+    set_argument_attributes,
+    state_results,
+    stored_types,
+    versions_of,
+)
 
 
 def _row_major(type: TensorType) -> TensorType:
@@ -47,6 +55,10 @@ class FunctionBufferizer:
         self._host = Host()
         self._tensors: dict[SSAValue, Tensor] = {}
         self._now = -1
+        self._state: dict[int, Tensor] = {}
+        """The state argument that each result updates."""
+        self._homes: dict[SSAValue, Tensor] = {}
+        """The state argument in whose bytes a tensor is best computed."""
 
     def run(self) -> None:
         function, old = self._function, self._function.body.block
@@ -82,10 +94,12 @@ class FunctionBufferizer:
             storage.last_read = max(storage.last_read, self._last_reads.get(value, -1))
 
     def _take_arguments(self, old: Block) -> None:
-        host = self._host
-        host.location = self._function.location
+        host, function = self._host, self._function
+        host.location = function.location
+        stored, state = stored_types(function), state_results(function)
         for argument in old.args:
             plain = _row_major(tensor_type(argument)) if is_tensor(argument) else None
+            plain = stored.get(argument.index, plain)
             new_type = argument.type if plain is None else buffer_type(plain)
             new = host.block.insert_arg(new_type, argument.index, argument.location)
             new.name_hint = argument.name_hint
@@ -93,6 +107,12 @@ class FunctionBufferizer:
                 argument.replace_all_uses_with(new)
             else:
                 self._bind(argument, self._in(host.argument(new, plain), tensor_type(argument)))
+        set_argument_attributes(function, {n: {STORED: type} for n, type in stored.items()})
+        for number, result in state.items():
+            home = self._state[result] = self._tensors[old.args[number]]
+            assert home.storage is not None
+            home.storage.is_state = True
+            self._homes |= dict.fromkeys(versions_of(self._ops[-1].operands[result]), home)
 
     def _visit(self, op: Operation) -> None:
         match op:
@@ -213,17 +233,21 @@ class FunctionBufferizer:
             return replace(source, type=type)
         return self._copy(source, layout_of(type))
 
-    def _copy(self, source: Tensor, target: Layout) -> Tensor:
+    def _copy(self, source: Tensor, target: Layout, into: Storage | None = None) -> Tensor:
         value = Block(arg_types=[source.type]).args[0]
         self._tensors[value] = source
         converts = target != layout_of(source.type)
         op = layout.ConvertOp(value, target) if converts else _identity(value)
         for inner in op.walk():
             inner.location = self._host.location
-        return self._launch(op, captures_of(op), None if converts else "copy")[0]
+        return self._launch(op, captures_of(op), None if converts else "copy", into)[0]
 
     def _launch(
-        self, op: Operation, captures: Sequence[Capture], kind: str | None = None
+        self,
+        op: Operation,
+        captures: Sequence[Capture],
+        kind: str | None = None,
+        into: Storage | None = None,
     ) -> list[Tensor]:
         host, tensors = self._host, self._tensors
         # Scalars may have been replaced since the captures were listed.
@@ -239,8 +263,9 @@ class FunctionBufferizer:
         for index, value in enumerate(op.results):
             type = tensor_type(value)
             extents = tuple(self._resolve(each, inputs, op) for each in kernel.extents[index])
-            storage = self._reused(kernel, index, inputs, may_overwrite=kind != "copy")
+            storage = into or self._reused(kernel, value, inputs, may_overwrite=kind != "copy")
             storage = storage or host.allocate(type, extents, value.name_hint)
+            storage.is_ours = True
             results.append(Tensor(type, extents, storage))
         operands = [host.buffer(each) if isinstance(each, Tensor) else each for each in inputs]
         outputs = [host.buffer(result) for result in results]
@@ -250,18 +275,23 @@ class FunctionBufferizer:
         return results
 
     def _reused(
-        self, kernel: Kernel, result: int, inputs: list[Tensor | SSAValue], may_overwrite: bool
+        self, kernel: Kernel, result: OpResult, inputs: list[Tensor | SSAValue], may_overwrite: bool
     ) -> Storage | None:
         """The input's storage that a result takes over. May replace the input by a copy."""
         storages = [each.storage if isinstance(each, Tensor) else None for each in inputs]
+        home = self._homes.get(result)
 
         def is_dying(index: int) -> bool:
             storage = storages[index]
-            if storage is None or not storage.is_ours or storage.last_read > self._now:
+            if storage is None or storage.last_read > self._now or storages.count(storage) > 1:
                 return False
-            return storages.count(storage) == 1
+            return bool(home and home.storage is storage) if storage.is_state else storage.is_ours
 
-        if (updated := kernel.updated[result]) is None:
+        if (updated := kernel.updated[result.index]) is None:
+            fits = home and home.type == result.type
+            if fits and home and home.storage and home.storage.last_read < self._now:
+                home.storage.last_read = self._now
+                return home.storage
             return next(
                 (storages[i] for i in kernel.reusable if may_overwrite and is_dying(i)), None
             )
@@ -294,19 +324,38 @@ class FunctionBufferizer:
     def _return(self, op: func.ReturnOp) -> None:
         host, results = self._host, list[SSAValue]()
         returned: set[Storage | None] = set()
-        for value in op.operands:
+        for position, value in enumerate(op.operands):
+            if position in self._state:
+                continue
             if (result := self._tensors.get(value)) is None:
                 results.append(value)
                 continue
             result = self._in(result, _row_major(result.type))
-            if result.storage and (not result.storage.is_ours or result.storage in returned):
+            if (held := result.storage) and (held.is_state or not held.is_ours or held in returned):
                 result = self._copy(result, layout_of(result.type))
             returned.add(result.storage)
             results.append(host.buffer(result))
+        self._write_state(op)
         host.in_order(func.ReturnOp(*results))
         host.flush()
         types = [result.type for result in results]
         self._function.function_type = FunctionType.from_lists(host.block.arg_types, types)
+        if attributes := self._function.res_attrs:
+            kept = [each for n, each in enumerate(attributes) if n not in self._state]
+            self._function.res_attrs = ArrayAttr(kept)
+
+    def _write_state(self, op: func.ReturnOp) -> None:
+        """Copies in the results that could not be computed in place."""
+        moves: list[tuple[Tensor, Tensor]] = []
+        for position, home in self._state.items():
+            new = self._tensors[op.operands[position]]
+            if new.storage is None or (new.storage, new.type) == (home.storage, home.type):
+                continue
+            # Another argument's old value must be saved before that argument is overwritten.
+            saved = self._copy(new, layout_of(new.type)) if new.storage.is_state else new
+            moves.append((saved, home))
+        for new, home in moves:
+            self._copy(new, layout_of(home.type), home.storage)
 
 
 def _identity(source: SSAValue) -> GenericOp:

@@ -36,6 +36,8 @@ class Storage:
     is_ours: bool = False
     """Whether the function allocated it, and so may overwrite or return it."""
     last_read: int = -1
+    is_state: bool = False
+    """Then it holds only versions of one argument, and is ours once it has been written."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ class Host:
         return self._argument_sizes.get(buffer, [])
 
     def argument(self, buffer: SSAValue, type: TensorType) -> Tensor:
-        """The tensor in a row-major argument."""
+        """The tensor in an argument, which is row-major unless its shape is static."""
         extents: list[Size] = list(type.get_shape())
         for axis, size in enumerate(type.get_shape()):
             if size < 0:

@@ -12,14 +12,8 @@ from layline.dialects.element_types import has_dtype
 from layline.dialects.memory.liveness import name_of
 from layline.dialects.tensor_types import is_tensor, tensor_type
 from layline.transforms.functions import ASSIGNED
+from layline.transforms.stored_arguments import RESHAPES
 
-_VIEWS = (
-    tensor.CollapseShapeOp,
-    tensor.ExpandShapeOp,
-    tensor.ReshapeOp,
-    tensor.CastOp,
-    layout.PinOp,
-)
 COMPUTE = (
     GenericOp,
     nn.FusedOp,
@@ -51,7 +45,7 @@ def touches_tensors(op: Operation) -> bool:
 def is_view(op: Operation) -> bool:
     if isinstance(op, layout.ConvertOp):
         return layout.layout_of(op.source.type) == layout.layout_of(op.result.type)
-    return isinstance(op, _VIEWS)
+    return isinstance(op, RESHAPES)
 
 
 def is_shape_list(op: Operation) -> bool:
@@ -69,7 +63,7 @@ def check_function(function: func.FuncOp) -> None:
         values += op.results
         if isinstance(op, GenericOp) and op.results and not all(map(is_tensor, op.outputs)):
             raise error_at(op, "'linalg.generic' cannot write both tensors and buffers")
-        if isinstance(op, (*_VIEWS, *COMPUTE, *_OTHERS)) or is_shape_list(op):
+        if isinstance(op, (*RESHAPES, *COMPUTE, *_OTHERS)) or is_shape_list(op):
             continue
         if touches_tensors(op):
             if ASSIGNED not in function.attributes and op.dialect_name() in _SIMPLIFIED_DIALECTS:

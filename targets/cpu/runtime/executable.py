@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -15,6 +16,7 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.dialects.memory.buffers import static_bytes
 from layline.errors import LaylineError
+from layline.targets.common.stored import StoredArguments
 from layline.targets.cpu.llvm.cache import Entry, cached, key_for
 from layline.targets.cpu.llvm.compiler import Compiler
 from layline.targets.cpu.machine import Machine, available_cores
@@ -58,6 +60,8 @@ class CpuExecutable(Executable):
         self._settings[Setting.SCRATCH_BYTES] = min(host.static_scratch_bytes, 1 << 63)
         self._settings[Setting.TIMINGS] = self._timings.ctypes.data
         self._settings[Setting.CONSTANTS :] = [weight.ctypes.data for weight in self._weights]
+        self._stored = StoredArguments(function, _aligned_zeros)
+        self.state = self._stored.state
         self.fast_call = self._bind(function, host, objects)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -92,7 +96,12 @@ class CpuExecutable(Executable):
     ) -> Callable[..., Any]:
         errors = [error_at(*failure) for failure in host.failures]
         kept = self._weights, self._timings
-        return bind(function, host, objects, self._settings, errors, not _is_tiny(host), kept)
+        run = bind(function, host, objects, self._settings, errors, not _is_tiny(host), kept)
+        return partial(self._stored.call, run) if self._stored.are_needed else run
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.ndarray(shape, dtype, aligned_bytes(prod(shape) * dtype.itemsize))
 
 
 def _find_function(module: ModuleOp, name: str) -> func.FuncOp:
