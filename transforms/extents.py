@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, TensorType
 from xdsl.dialects.linalg.abstract_ops import LinalgStructuredOperation
 from xdsl.ir import Attribute, OpResult, SSAValue
 
-from layline.dialects import layout, nn
+from layline.dialects import layout, nn, ragged
 from layline.dialects.tensor_types import shape_of
 from layline.transforms.expressions import INDEX, Constant
 from layline.transforms.scalar_regions import constant_op, scalar_expr
@@ -81,6 +81,10 @@ def _earlier(extent: Extent) -> Extent | None:
             return Dim(op.src, group[0]) if len(group) == 1 else None
         case tensor.PadOp() if _padding(op, axis) == [0, 0]:
             return Dim(op.source, axis)
+        case ragged.SliceOp():
+            return op.sizes[sum(size < 0 for size in shape[:axis])]
+        case ragged.MapOp():
+            return op.sizes_of(value.index)[sum(size < 0 for size in shape[:axis])]
         case nn.FusedOp():
             return Dim(op.yielded[value.index], axis)
         case nn.AttentionOp():

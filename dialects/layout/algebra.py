@@ -22,12 +22,25 @@ class Factor(NamedTuple):
 
     A factor of the dimension `REPLICA` indexes `size` copies of the data. A `place`, such as
     "partition" or "bank", spreads the factor over hardware units instead of addresses.
+
+    A whole dimension may be `ragged`: its extent differs from slice to slice of a larger tensor,
+    and its storage is rounded up to a multiple of that number.
     """
 
     dim: int
     divisor: int = 1
     size: int | None = None
     place: str = ""
+    ragged: int = 0
+
+    @property
+    def granule(self) -> int:
+        """The storage of a dimension with this outermost factor grows by so much at a time."""
+        return self.ragged or self.divisor
+
+    def steps(self, extent: int) -> int:
+        """The size of an outermost factor."""
+        return -(-extent // self.granule) * (self.ragged or 1)
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,8 @@ class Layout:
         object.__setattr__(self, "_fill_text", repr(exact))
         if any(f.size is not None and f.size < 1 for f in self.factors):
             raise ValueError("a factor's size must be positive")
+        if any(f.ragged and (f.ragged < 0 or f[1:4] != (1, None, "")) for f in self.factors):
+            raise ValueError("a ragged factor must be a whole dimension, with a positive multiple")
         for dim in range(self.rank):
             covered: int | None = 1
             for factor in reversed(self.digits(dim)):
@@ -118,7 +133,7 @@ class Layout:
         """One size for each factor. That of a dynamic dimension's outermost factor is dynamic."""
         padded = self.padded_shape(shape)
         return tuple(
-            f.size or (_DYNAMIC if padded[f.dim] < 0 else -(-padded[f.dim] // f.divisor))
+            f.size or (_DYNAMIC if padded[f.dim] < 0 else f.steps(padded[f.dim]))
             for f in self.factors
         )
 
@@ -161,7 +176,7 @@ class Layout:
         sizes = self.physical_shape(shape)
         kept: list[Factor] = []
         for factor, size in zip(self.factors, sizes, strict=True):
-            if size == 1 and not factor.place and factor.dim != REPLICA:
+            if size == 1 and not factor.place and not factor.ragged and factor.dim != REPLICA:
                 if factor.size is not None or padded[factor.dim] == factor.divisor:
                     continue
             elif kept and _fuses(kept[-1], factor, padded):
@@ -186,6 +201,8 @@ class Layout:
         `groups` lists, for each dimension of the shorter shape, its dimensions in the longer.
         """
         layout = self.simplified(shape)
+        if any(factor.ragged for factor in layout.factors):
+            return None
         if not groups:
             return Layout.row_major(len(new_shape)) if layout.is_row_major else None
         if len(new_shape) >= len(shape):

@@ -24,6 +24,7 @@ class LayoutAttr(Data[Layout]):
     #layout.tiled<(d0, d1), pad = [1:1, 1:1], fill = 0.0>        a halo of zeros
     #layout.tiled<(d0 mod 128 on partition, d0 floordiv 128), space = "sbuf">
     #layout.tiled<(copies 16 on bank, d0)>                       replicated
+    #layout.tiled<(d0, d1 ragged 16)>                            a slice with padded rows
     """
 
     name = "layout.tiled"
@@ -82,6 +83,7 @@ def _describe_factor(factor: Factor) -> str:
         text = f"d{factor.dim}"
         text += f" floordiv {factor.divisor}" if factor.divisor != 1 else ""
         text += f" mod {factor.size}" if factor.size else ""
+        text += f" ragged {factor.ragged}" if factor.ragged else ""
     return f"{text} on {factor.place}" if factor.place else text
 
 
@@ -99,8 +101,9 @@ def _parse_factor(parser: AttrParser) -> Factor:
         if not (name[0] == "d" and name[1:].isdigit() and int(name[1:]) < _MAX_RANK):
             parser.raise_error("expected a dimension, such as d0, or 'copies'", start)
         dim, divisor, size = int(name[1:]), number_after("floordiv"), number_after("mod")
+    ragged = number_after("ragged") or 0
     place = parser.parse_identifier() if parser.parse_optional_keyword("on") else ""
-    return Factor(dim, 1 if divisor is None else divisor, size, place)
+    return Factor(dim, 1 if divisor is None else divisor, size, place, ragged)
 
 
 def _parse_margins(parser: AttrParser) -> tuple[int, int]:

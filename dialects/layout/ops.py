@@ -30,6 +30,8 @@ def verify_encoding(tensor: TensorType[Attribute]) -> None:
 
 
 def _verify_rank(layout: Layout, tensor: TensorType[Attribute]) -> None:
+    if any(factor.ragged for factor in layout.factors):
+        raise VerifyException("only a ragged.slice or ragged.store can have a ragged layout")
     if layout.rank != tensor.get_num_dims():
         raise VerifyException(
             f"the layout has {layout.rank} dimensions, but the tensor has {tensor.get_num_dims()}"

@@ -11,6 +11,7 @@ from layline.transforms.evaluator import (
     neural,
     packing,
     scans,
+    slices,
     structured,
     tensors,
 )
@@ -24,7 +25,17 @@ from layline.transforms.evaluator.interpreter import (
 from layline.transforms.evaluator.scalars import scalar_function
 
 # Importing a module of handlers registers them.
-_HANDLER_MODULES = (buffers, control_flow, core, neural, packing, scans, structured, tensors)
+_HANDLER_MODULES = (
+    buffers,
+    control_flow,
+    core,
+    neural,
+    packing,
+    scans,
+    slices,
+    structured,
+    tensors,
+)
 
 __all__ = [
     "Frame",
