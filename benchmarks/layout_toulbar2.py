@@ -3,12 +3,11 @@
     python benchmarks/layout_toulbar2.py FOLDER [NAME...] [--seeds 0 1 2]
 
 FOLDER holds `layout-cfn-1` files. Seed 0 is a file's own costs. Both solvers are timed from a
-model in memory to the proof, in CPU seconds, each run in a new process; the costs must agree.
+model in memory to the proof, and the costs must agree. A timeout counts as the limit.
 """
 
 import argparse
 import multiprocessing
-from collections.abc import Callable
 from itertools import combinations
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -58,63 +57,49 @@ def _model(problem: Problem, setting: str) -> pytoulbar2.CFN:
     return model
 
 
-def _timed(prepare: Callable[[], Callable[[], int]], limit: float) -> tuple[float, int] | None:
-    """Seconds and cost. toulbar2's options are global, so each run gets a process."""
+def _toulbar2(problem: Problem, setting: str, limit: float, runs: int) -> tuple[float, int] | None:
+    """Median seconds, and the cost. Its options are global, so each setting gets a process."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def child() -> None:
-        run = prepare()
-        sender.send("ready")
-        start = process_time()
-        cost = run()
-        sender.send((process_time() - start, cost))
+        for _ in range(runs):
+            model = _model(problem, setting)
+            sender.send("built")
+            start = process_time()
+            cost = model.Solve()[1]
+            sender.send((process_time() - start, round(cost)))
 
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     sender.close()
-    receiver.recv()
-    result = receiver.recv() if receiver.poll(limit) else None
+    results = []
+    while len(results) < runs and receiver.recv() and receiver.poll(limit):
+        results.append(receiver.recv())
+        if results[-1][0] > 0.3:  # Long runs vary little.
+            break
     process.kill()
     process.join()
-    return result
+    return (median(seconds for seconds, _ in results), results[0][1]) if results else None
 
 
-def _toulbar2(problem: Problem, setting: str, limit: float) -> tuple[float, int] | None:
-    def prepare() -> Callable[[], int]:
-        model = _model(problem, setting)
-        return lambda: round(model.Solve()[1])
-
-    return _timed(prepare, limit)
+def _ours(problem: Problem, runs: int) -> tuple[float, int]:
+    solutions = [solve(problem) for _ in range(runs)]
+    assert solutions[0].optimal
+    return median(solution.seconds for solution in solutions), solutions[0].cost
 
 
-def _ours(problem: Problem) -> tuple[float, int]:
-    def run() -> int:
-        solution = solve(problem)
-        assert solution.optimal
-        return solution.cost
-
-    result = _timed(lambda: run, 60)
-    assert result
-    return result
-
-
-def compare(name: str, problem: Problem, limit: float, repeats: int) -> float:
-    seconds, cost = _ours(problem)
-    best, fastest = None, limit
+def compare(name: str, problem: Problem, limit: float, runs: int) -> float:
+    ours, cost = _ours(problem, runs)
+    best, theirs = None, limit
     for setting in SETTINGS:
-        if result := _toulbar2(problem, setting, min(limit, 1.5 * fastest + 0.02)):
+        if result := _toulbar2(problem, setting, min(limit, 1.5 * theirs + 0.02), runs):
             assert result[1] == cost, f"{name}: toulbar2 found {result[1]}, not {cost}"
-            if result[0] < fastest:
-                best, fastest = setting, result[0]
-    ours, theirs = [seconds], [fastest]
-    for _ in range(repeats - 1):
-        ours.append(_ours(problem)[0])
-        if best and fastest < 0.5 and (result := _toulbar2(problem, best, limit)):
-            theirs.append(result[0])
-    ratio = median(theirs) / median(ours)
+            if result[0] < theirs:
+                best, theirs = setting, result[0]
+    ratio = theirs / ours
     print(
-        f"{name:20} {len(problem.operators):7} {cost:9} {median(ours) * 1e3:9.1f}"
-        f" {median(theirs) * 1e3:9.1f} {best or 'timeout':9} {ratio:6.1f}x",
+        f"{name:20} {len(problem.operators):7} {cost:9} {ours * 1e3:9.1f}"
+        f" {theirs * 1e3:9.1f} {best or 'timeout':9} {ratio:6.1f}x",
         flush=True,
     )
     return ratio
@@ -126,7 +111,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--limit", type=float, default=10, help="seconds for a toulbar2 run")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
     print(f"{'instance':20} {'ops':>7} {'cost':>9} {'ours ms':>9} {'peer ms':>9} setting")
     ratios = []
@@ -136,7 +121,7 @@ def main() -> None:
             given = read_problem(path).problem
             for seed in args.seeds:
                 problem = reseeded(given, seed) if seed else given
-                ratios.append(compare(f"{name}/{seed}", problem, args.limit, args.repeats))
+                ratios.append(compare(f"{name}/{seed}", problem, args.limit, args.runs))
     print(f"geometric mean: {geometric_mean(ratios):.2f}x")
 
 
