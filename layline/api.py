@@ -23,8 +23,12 @@ from layline.arguments import (
 from layline.errors import LaylineError
 from layline.reading import context, parse, verify, without_garbage_collection
 from layline.solvers.layout.strategies import STRATEGIES
+from layline.state import StateSource, declare_state
 from layline.targets.common.signature import Signature
+from layline.targets.common.stored import logical_signature
 from layline.transforms.bind_weights import bind_weights
+from layline.transforms.state import State
+from layline.transforms.stored_arguments import state_results
 from layline.transforms.symbols import find_entry, isolate_entry
 from layline.transforms.target import Executable, Options, Target, find_target
 
@@ -37,7 +41,7 @@ PRECISIONS = ("f32", "bf16")
 class Model:
     """A compiled model. Call it with NumPy arrays; it returns one, or a tuple of several."""
 
-    __slots__ = ("__call__", "__weakref__", "_executable", "entry", "module", "target")
+    __slots__ = ("__call__", "__weakref__", "_executable", "entry", "module", "state", "target")
 
     # A slot rather than a method, so that a call reaches native code without a Python frame.
     __call__: Callable[..., Any]
@@ -49,6 +53,8 @@ class Model:
         """The IR that the target loaded."""
         self.entry = entry
         self.target = target
+        self.state = State({}) if executable.state is None else executable.state
+        """The arguments that the model keeps between calls."""
 
     def statistics(self) -> dict[str, float]:
         """`conversions` between layouts, and the latest run's `peak_bytes` and any `cycles`."""
@@ -96,6 +102,7 @@ def compile(
     timing_only: bool = False,
     trace: PathLike | None = None,
     resident: ArgList = (),
+    state: StateSource = (),
 ) -> Model:
     """Compiles a path, IR text or xDSL module, which is left as it was.
 
@@ -116,17 +123,21 @@ def compile(
         timing_only: A simulator counts cycles and computes nothing, so a call returns None.
         trace: A file to receive a simulator's trace.
         resident: Arguments that already sit in the device's memory.
+        state: Arguments that the model keeps, and that results update: see `Model.state`. A call
+            neither takes those arguments nor returns those results.
 
     Raises:
         LaylineError: If the model or an option is at fault.
     """
     with without_garbage_collection():
         module, function = read_model(model, entry)
-        signature = Signature.of(function)
+        signature = logical_signature(function)
         values = read_weights(signature, weights)
+        declare_state(function, state, values)
         typical = read_shapes(signature, shapes)
         if example_inputs is not None:
-            typical = _example_shapes(signature, values, example_inputs) | typical
+            kept = values | state_results(function)
+            typical = _example_shapes(signature, kept, example_inputs) | typical
         options = make_options(
             machine=machine,
             layout=layout,
@@ -209,11 +220,16 @@ def build(
     )
     options = replace(options, shapes=typical, resident=tuple(map(free.index, sorted(resident))))
     _refuse_foreign_options(back_end, options)
+    keeps_state = bool(state_results(function))
     borrowed = BorrowedWeights(signature, weights)
     bind_weights(function, borrowed.weights)
     pass_context = context()
     for step in back_end.passes(options):
         step.apply(pass_context, module)
     executable = back_end.load(module, name, options)
+    if executable.state is not None:
+        executable.state.rename(dict(enumerate(free)))
+    elif keeps_state:
+        raise LaylineError(f"target '{target}' does not take --state")
     borrowed.give_back()
     return Model(executable, module, name, target)

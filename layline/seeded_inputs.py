@@ -10,7 +10,8 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from layline.dialects.diagnostics import error_at
-from layline.targets.common.signature import Parameter, Signature
+from layline.targets.common.signature import Parameter
+from layline.targets.common.stored import logical_signature
 
 DEFAULT_SIZE = 4
 """The size of a dynamic dimension that nobody has chosen."""
@@ -94,7 +95,7 @@ def candidate_inputs(
 
     The first set serves unless the model computes on its indices before it uses them.
     """
-    parameters = Signature.of(function).parameters
+    parameters = logical_signature(function).parameters
     sizes = [_shape_of(p, (shapes or {}).get(number)) for number, p in enumerate(parameters)]
     needs = _needs_of(function, sizes)
     numbers = range(len(parameters)) if wanted is None else wanted

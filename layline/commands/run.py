@@ -26,8 +26,11 @@ from layline.errors import LaylineError, Location
 from layline.reading import without_garbage_collection
 from layline.seeded_inputs import candidate_inputs
 from layline.solvers.layout.strategies import STRATEGIES
+from layline.state import call_with_state, declare_state
 from layline.targets.common.signature import Signature
+from layline.targets.common.stored import logical_signature
 from layline.transforms.evaluator.interpreter import format_shape
+from layline.transforms.stored_arguments import state_results
 
 Arrays = Sequence[np.ndarray]
 
@@ -56,6 +59,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--precision", choices=api.PRECISIONS, help="of products (default: the model's own)")
     add("--resident", metavar="ARG,...", help="arguments already in the device's memory")
+    add("--state", metavar="ARG[=outN],...", help="arguments that results update in place")
     add("--dump-problem", metavar="FILE", help="write the layout problem, for `layline solve`")
 
 
@@ -83,9 +87,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_inputs(
-    path: str, signature: Signature, free: Sequence[int]
+    path: str, signature: Signature, free: Sequence[int], state: Iterable[int]
 ) -> tuple[Arrays, dict[int, np.ndarray]]:
     given, expected = read_named_arrays(signature, path)
+    for number in state:
+        parameter = signature.parameters[number]
+        given.setdefault(number, np.zeros(parameter.shape, parameter.dtype))
     if missing := [f"arg{number}" for number in free if number not in given]:
         listed = ", ".join(missing[:8]) + (", ..." if len(missing) > 8 else "")
         raise LaylineError(f"no array for {listed}", Location(path))
@@ -98,19 +105,25 @@ class _Run(NamedTuple):
     seconds: float
 
 
-def _run_once(model: api.Model, inputs: Arrays) -> _Run:
-    started = time.perf_counter()
-    returned = model(*inputs)
-    seconds = time.perf_counter() - started
-    results = () if returned is None else returned if isinstance(returned, tuple) else [returned]
+def _run_once(model: api.Model, free: Sequence[int], inputs: Arrays) -> _Run:
+    seconds = 0.0
+
+    def call(*arguments: np.ndarray) -> Arrays:
+        nonlocal seconds
+        started = time.perf_counter()
+        returned = model(*arguments)
+        seconds = time.perf_counter() - started
+        return () if returned is None else returned if isinstance(returned, tuple) else [returned]
+
+    results = call_with_state(call, model.state, dict(zip(free, inputs, strict=True)))
     return _Run(inputs, list(map(np.asarray, results)), seconds)
 
 
-def _first_accepted(model: api.Model, candidates: Iterable[Arrays]) -> _Run:
+def _first_accepted(model: api.Model, free: Sequence[int], candidates: Iterable[Arrays]) -> _Run:
     errors: list[LaylineError] = []
     for inputs in candidates:
         try:
-            return _run_once(model, inputs)
+            return _run_once(model, free, inputs)
         except LaylineError as error:
             errors.append(error)
     note = "note: the inputs were made up; set their sizes with --shape, or give --inputs"
@@ -185,8 +198,9 @@ def run(args: argparse.Namespace) -> int:
     started = time.perf_counter()
     with without_garbage_collection():
         module, function = api.read_model(source, args.entry)
-        signature = Signature.of(function)
+        signature = logical_signature(function)
         weights, shapes = read_weights(signature, args.weights), read_shapes(signature, args.shape)
+        declare_state(function, args.state, weights)
         free = api.free_arguments(signature, weights)
         inputs: Arrays = ()
         expected: dict[int, np.ndarray] = {}
@@ -194,14 +208,16 @@ def run(args: argparse.Namespace) -> int:
         if args.inputs is None:
             candidates = candidate_inputs(function, shapes, free, args.seed)
         else:
-            inputs, expected = _read_inputs(args.inputs, signature, free)
+            inputs, expected = _read_inputs(args.inputs, signature, free, state_results(function))
             shapes = {number: x.shape for number, x in zip(free, inputs, strict=True)} | shapes
         original = module.clone() if args.check else module
         resident = read_numbers(signature, args.resident)
         model = api.build(module, function, args.target, options, weights, shapes, resident)
     compile_seconds = time.perf_counter() - started
     inputs, results, run_seconds = (
-        _first_accepted(model, candidates) if args.inputs is None else _run_once(model, inputs)
+        _first_accepted(model, free, candidates)
+        if args.inputs is None
+        else _run_once(model, free, inputs)
     )
     statistics = model.statistics()
     report: dict[str, Any] = {
@@ -222,7 +238,7 @@ def run(args: argparse.Namespace) -> int:
             reference = api.compile(
                 original, target="reference", entry=model.entry, weights=weights
             )
-            expected = dict(enumerate(_run_once(reference, inputs).results))
+            expected = dict(enumerate(_run_once(reference, free, inputs).results))
         tolerance = (
             _default_tolerance(original, model) if args.tolerance is None else args.tolerance
         )
