@@ -6,7 +6,7 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from layline.dialects import layout, nn
+from layline.dialects import layout, nn, ragged
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import has_dtype
 from layline.dialects.memory.liveness import name_of
@@ -20,6 +20,7 @@ COMPUTE = (
     nn.RowOp,
     nn.ScanOp,
     nn.AttentionOp,
+    ragged.MapOp,
     layout.ConvertOp,
     tensor.InsertSliceOp,
     tensor.PadOp,
