@@ -1,10 +1,11 @@
 """`layline.compile`, and the model that it returns."""
 
 import os
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp
@@ -21,6 +22,8 @@ from layline.arguments import (
     read_weights,
 )
 from layline.errors import LaylineError
+from layline.printing import save
+from layline.progress import Progress
 from layline.reading import context, parse, verify, without_garbage_collection
 from layline.solvers.layout.strategies import STRATEGIES
 from layline.state import StateSource, declare_state
@@ -31,6 +34,12 @@ from layline.transforms.state import State
 from layline.transforms.stored_arguments import state_results
 from layline.transforms.symbols import find_entry, isolate_entry
 from layline.transforms.target import Executable, Options, Target, find_target
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torch.nn import Module
+
+    from layline.torch_export import Dynamic
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | ModuleOp
@@ -80,14 +89,16 @@ def read_model(source: Source, entry: str | None) -> tuple[ModuleOp, FuncOp]:
         module = parse(source)
     else:
         kind = type(source).__name__
-        raise LaylineError(f"a model must be a path, IR text or xDSL module, not a {kind}")
+        raise LaylineError(
+            f"a model must be a path, IR text, xDSL module or torch.nn.Module, not a {kind}"
+        )
     function = find_entry(module, entry)
     isolate_entry(module, function)
     return module, function
 
 
 def compile(
-    model: Source,
+    model: "Source | Module | ExportedProgram",
     *,
     target: str = "cpu",
     machine: PathLike | None = None,
@@ -103,8 +114,14 @@ def compile(
     trace: PathLike | None = None,
     resident: ArgList = (),
     state: StateSource = (),
+    dynamic: "Dynamic" = None,
+    save_mlir: PathLike | None = None,
 ) -> Model:
-    """Compiles a path, IR text or xDSL module, which is left as it was.
+    """Compiles a path, IR text, xDSL module or PyTorch model, which is left as it was.
+
+    A `torch.nn.Module` needs `example_inputs`, and the result takes and returns tensors as the
+    module does. Options then name an argument by its name in `forward` or by its index among the
+    input tensors, and `weights` maps parameter names to values that replace the module's own.
 
     Args:
         target: `cpu`, `reference`, or a name from the entry-point group `layline.targets`.
@@ -125,30 +142,57 @@ def compile(
         resident: Arguments that already sit in the device's memory.
         state: Arguments that the model keeps, and that results update: see `Model.state`. A call
             neither takes those arguments nor returns those results.
+        dynamic: Which sizes of a module's inputs may differ from the example's: all, none, or
+            the axes listed for each input. By default, all but those within an image.
+        save_mlir: A file to receive the model as it was read, before any pass.
 
     Raises:
         LaylineError: If the model or an option is at fault.
     """
-    with without_garbage_collection():
-        module, function = read_model(model, entry)
+    options = make_options(
+        machine=machine,
+        layout=layout,
+        threads=threads,
+        dump_problem=dump_problem,
+        precision=precision,
+        timing_only=timing_only,
+        trace=trace,
+    )
+    _refuse_foreign_options(find_target(target), options)
+    with without_garbage_collection(), Progress() as progress:
+        imported = None
+        if _is_pytorch(model):
+            from layline.torch_model import TorchModel
+
+            imported = TorchModel(model, example_inputs, dynamic, weights, state, progress)
+            module, function = imported.module, find_entry(imported.module, entry)
+            weights, state, example_inputs = None, (), None
+            resident = imported.numbers(resident)
+        elif dynamic is not None:
+            raise LaylineError("dynamic applies only to a torch.nn.Module")
+        else:
+            progress("reading")
+            module, function = read_model(cast(Source, model), entry)
         signature = logical_signature(function)
         values = read_weights(signature, weights)
         declare_state(function, state, values)
-        typical = read_shapes(signature, shapes)
+        typical = read_shapes(signature, imported.shapes(shapes) if imported else shapes)
         if example_inputs is not None:
             kept = values | state_results(function)
             typical = _example_shapes(signature, kept, example_inputs) | typical
-        options = make_options(
-            machine=machine,
-            layout=layout,
-            threads=threads,
-            dump_problem=dump_problem,
-            precision=precision,
-            timing_only=timing_only,
-            trace=trace,
-        )
         on_device = read_numbers(signature, resident)
-        return build(module, function, target, options, values, typical, on_device)
+        if save_mlir is not None:
+            save(module, save_mlir)
+        built = build(module, function, target, options, values, typical, on_device, progress)
+        if imported:
+            imported.adapt(built)
+        return built
+
+
+def _is_pytorch(model: object) -> bool:
+    """Without importing torch: whoever has such a model has done that."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def _example_shapes(
@@ -207,6 +251,7 @@ def build(
     weights: Mapping[int, Any],
     shapes: Mapping[int, Sequence[int]],
     resident: Collection[int],
+    progress: Callable[[str], None] = lambda step: None,
 ) -> Model:
     """Lowers and loads a module from `read_model`. Arguments are numbered before binding."""
     back_end, name, signature = find_target(target), function.sym_name.data, Signature.of(function)
@@ -225,7 +270,9 @@ def build(
     bind_weights(function, borrowed.weights)
     pass_context = context()
     for step in back_end.passes(options):
+        progress(step.name.removeprefix("layline-"))
         step.apply(pass_context, module)
+    progress("generating code")
     executable = back_end.load(module, name, options)
     if executable.state is not None:
         executable.state.rename(dict(enumerate(free)))

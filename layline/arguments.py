@@ -24,7 +24,7 @@ ShapeSource = Mapping[Any, Sequence[int]] | Iterable[str]
 
 _T = TypeVar("_T")
 
-_KEPT_WEIGHT_BYTES = 16 << 20
+KEPT_WEIGHT_BYTES = 16 << 20
 """Up to this total, a model's IR keeps its own copy of the weights."""
 
 
@@ -95,7 +95,7 @@ class BorrowedWeights:
     def __init__(self, signature: Signature, values: Mapping[int, Any]) -> None:
         arrays = {n: parameter_of(signature, n).convert(value) for n, value in values.items()}
         self._loans: list[_Loan] = []
-        if sum(array.nbytes for array in arrays.values()) <= _KEPT_WEIGHT_BYTES:
+        if sum(array.nbytes for array in arrays.values()) <= KEPT_WEIGHT_BYTES:
             self.weights = {number: Weight.of(array.copy()) for number, array in arrays.items()}
             return
         self.weights = {}

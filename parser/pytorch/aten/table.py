@@ -1,0 +1,23 @@
+"""The table of lowerings."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+"""By `name.overload`, or by `name` for every overload; prims start with `prims.`.
+
+A lowering takes the builder, then the op's arguments as its schema orders them, with tensors as
+`Tensor` and symbolic numbers as SymPy expressions. It may return NotImplemented, before building
+anything, to have the op decomposed. It may give None for a result that is seldom used; the op
+is decomposed if it is.
+"""
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def lowers(names: str) -> Callable[[_F], _F]:
+    def register(lowering: _F) -> _F:
+        LOWERINGS.update(dict.fromkeys(names.split(), lowering))
+        return lowering
+
+    return register

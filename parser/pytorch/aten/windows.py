@@ -1,0 +1,227 @@
+"""Convolution and pooling, in any number of spatial dimensions."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._sympy.functions import FloorDiv, Max
+from xdsl.ir.affine import AffineExpr
+
+from layline.parser.pytorch.aten.indexing import flipped
+from layline.parser.pytorch.aten.products import contract
+from layline.parser.pytorch.aten.reductions import identity_of, mean_of
+from layline.parser.pytorch.aten.table import lowers
+from layline.parser.pytorch.builder import Body, Builder, Indices, Tensor, loops
+from layline.parser.pytorch.scalars import Scalar, working_dtype
+from layline.parser.pytorch.sizes import Size, is_static, plain
+
+Ints = Sequence[int]
+
+
+class _Window(NamedTuple):
+    sizes: Sequence[Size]
+    strides: Ints
+    dilations: Ints
+
+    @staticmethod
+    def of(rank: int, sizes: Sequence[Size], strides: Ints, dilations: Ints) -> "_Window":
+        return _Window(*(_each(entries, rank) for entries in (sizes, strides or sizes, dilations)))
+
+    @property
+    def reaches(self) -> list[Size]:
+        """How far the last element of a window lies from its first."""
+        return [(n - 1) * step for n, step in zip(self.sizes, self.dilations, strict=True)]
+
+    def indices(self, places: Indices, offsets: Indices) -> list[AffineExpr]:
+        steps = zip(places, self.strides, offsets, self.dilations, strict=True)
+        return [place * stride + offset * dilation for place, stride, offset, dilation in steps]
+
+
+def _each(entries: Sequence[Size], rank: int) -> list[Size]:
+    """One entry stands for every dimension."""
+    return list(entries) * (rank // len(entries))
+
+
+def _convolve(
+    b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, window: _Window, groups: int
+) -> Tensor:
+    """`x` is padded already, and may lack the batch axis."""
+    rank = len(window.sizes)
+    *batch, channels = x.shape[:-rank]
+    filters, depth = weight.shape[:2]
+    places = b.result.shape[-rank:]
+    is_depthwise = groups == filters and depth == 1
+    split = [filters] if groups == 1 or is_depthwise else [groups, filters // groups]
+    if len(split) == 2:
+        x = b.reshape(x, [*batch, groups, channels // groups, *x.shape[-rank:]])
+        weight = b.reshape(weight, [*split, *weight.shape[1:]])
+    elif is_depthwise:
+        weight = b.reshape(weight, [filters, *window.sizes])
+    shape = (*batch, *split, *places)
+    summed = [*([] if is_depthwise else [depth]), *window.sizes]
+    counters = loops(len(shape) + len(summed))
+    outer, inner = counters[: len(shape)], counters[len(shape) :]
+    filter_loops = outer[len(batch) : -rank]
+    channel = filter_loops if is_depthwise else [*filter_loops[:-1], inner[0]]
+    read = [*outer[: len(batch)], *channel, *window.indices(outer[-rank:], inner[-rank:])]
+    bias = bias and b.reshape(bias, [*split, *[1] * rank])
+    total = contract(b, shape, summed, (x, read), (weight, [*filter_loops, *inner]), bias)
+    return b.reshape(b.convert(total, b.result.dtype), b.result.shape)
+
+
+@lowers("conv1d conv2d conv3d")
+def _convolution(
+    b: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    strides: Ints,
+    padding: Sequence[Size] | str,
+    dilations: Ints,
+    groups: int,
+) -> Tensor:
+    rank = weight.rank - 2
+    window = _Window.of(rank, weight.shape[2:], strides, dilations)
+    if padding == "same":
+        low = [reach // 2 for reach in window.reaches]
+        high = [reach - reach // 2 for reach in window.reaches]
+    else:
+        low = high = _each([0] if isinstance(padding, str) else padding, rank)
+    return _convolve(b, b.pad(x, low, high, 0), weight, bias, window, groups)
+
+
+@lowers("conv_transpose1d conv_transpose2d conv_transpose3d")
+def _transposed_convolution(
+    b: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    strides: Ints,
+    padding: Ints,
+    extra: Ints,
+    groups: int,
+    dilations: Ints,
+) -> Tensor:
+    """Spreads the input out with zeros, and convolves it with the mirrored weight."""
+    rank = weight.rank - 2
+    channels, filters, *sizes = weight.shape
+    window = _Window.of(rank, sizes, strides, dilations)
+    steps = (*[1] * (x.rank - rank), *window.strides)
+    if max(steps) > 1:
+        spread = [plain((size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True)]
+        x = b.insert(x, b.full(spread, 0, x.dtype), (0,) * x.rank, steps)
+    low = [reach - n for reach, n in zip(window.reaches, _each(padding, rank), strict=True)]
+    high = [amount + n for amount, n in zip(low, _each(extra, rank), strict=True)]
+    weight = flipped(b, weight, range(2, weight.rank))
+    weight = b.reshape(weight, [groups, channels // groups, filters, *sizes])
+    weight = weight.permuted([0, 2, 1, *range(3, weight.rank)])
+    weight = b.reshape(weight, [groups * filters, channels // groups, *sizes])
+    window = window._replace(strides=[1] * rank)
+    return _convolve(b, b.pad(x, low, high, 0), weight, bias, window, groups)
+
+
+@lowers("convolution _convolution")
+def _any_convolution(b: Builder, *arguments: Any) -> Tensor:
+    x, weight, bias, strides, padding, dilations, transposed, extra, groups = arguments[:9]
+    if transposed:
+        return _transposed_convolution(
+            b, x, weight, bias, strides, padding, extra, groups, dilations
+        )
+    return _convolution(b, x, weight, bias, strides, padding, dilations, groups)
+
+
+def _pool(
+    b: Builder, kind: str, x: Tensor, window: _Window, padding: Ints, ceil_mode: bool
+) -> Tensor:
+    """Combines each window in the working type. The result has the leading axes of `x`."""
+    rank, dtype = len(window.sizes), working_dtype(x.dtype)
+    places, high = b.result.shape[-rank:], list(padding)
+    for n in range(rank if ceil_mode else 0):  # The last window may hang over the padding.
+        end = (places[n] - 1) * window.strides[n] + window.reaches[n] + 1
+        high[n] = plain(Max(padding[n], end - padding[n] - x.shape[n - rank]))
+    padded = b.pad(x, padding, high, identity_of(kind, x.dtype))
+
+    def step(at: Body, total: Scalar) -> Scalar:
+        outer, offsets = at.loops[:-rank], at.loops[-rank:]
+        indices = [*outer[:-rank], *window.indices(outer[-rank:], offsets)]
+        return total.binary(kind, at.read(padded, indices).to(dtype))
+
+    start = b.full(x.shape[:-rank] + places, identity_of(kind, dtype), dtype)
+    return b.fold(start, window.sizes, step)
+
+
+def _max_pool(
+    rank: int,
+    b: Builder,
+    x: Tensor,
+    sizes: Ints,
+    strides: Ints,
+    padding: Ints,
+    dilations: Ints,
+    ceil_mode: bool,
+) -> Tensor:
+    window = _Window.of(rank, sizes, strides, dilations)
+    return b.convert(_pool(b, "max", x, window, _each(padding, rank), ceil_mode), x.dtype)
+
+
+def _average_pool(
+    rank: int,
+    b: Builder,
+    x: Tensor,
+    sizes: Ints,
+    strides: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None = None,
+) -> Tensor:
+    window, padding = _Window.of(rank, sizes, strides, [1]), _each(padding, rank)
+    total = _pool(b, "add", x, window, padding, ceil_mode)
+    count: Any = divisor or math.prod(window.sizes)
+    if not divisor and (ceil_mode or (any(padding) and not count_padding)):
+        counted = [n if count_padding else 0 for n in padding]
+        extents = [size + 2 * n for size, n in zip(x.shape[-rank:], counted, strict=True)]
+        uncounted = [n - m for n, m in zip(padding, counted, strict=True)]
+        count = _pool(b, "add", b.full(extents, 1, total.dtype), window, uncounted, ceil_mode)
+    return b.map(Scalar.__truediv__, total.dtype, total, count)
+
+
+def _adaptive_average_pool(rank: int, b: Builder, x: Tensor, _: Any) -> Tensor:
+    shape, dtype = b.result
+    if all(size == 1 for size in shape[-rank:]):
+        return b.convert(mean_of(b, x, range(x.rank)[-rank:]), dtype)
+    pairs = list(zip(x.shape[-rank:], shape[-rank:], strict=True))
+    if all(is_static(old, new) and old % new == 0 for old, new in pairs):
+        return _average_pool(rank, b, x, [old // new for old, new in pairs], [], [0], False, True)
+    for axis in range(x.rank)[-rank:]:
+        x = _uneven_average(b, x, axis, shape[axis])
+    return b.convert(x, dtype)
+
+
+def _uneven_average(b: Builder, x: Tensor, axis: int, count: Size) -> Tensor:
+    """Averages `count` windows of an axis, which may overlap and differ in size."""
+    dtype, size = working_dtype(x.dtype), x.shape[axis]
+
+    def step(at: Body, total: Scalar) -> Scalar:
+        place, old, new = at.position(axis), at.take(size, torch.int64), at.take(count, torch.int64)
+        start, end = place * old / new, ((place + 1) * old + new - 1) / new
+        index = start + at.position(x.rank)
+        where = [index.minimum(old - 1) if n == axis else n for n in range(x.rank)]
+        term = at.gather(x, where).to(dtype) / (end - start).to(dtype)
+        return (index < end).where(total + term, total)
+
+    shape = [count if n == axis else extent for n, extent in enumerate(x.shape)]
+    return b.fold(b.full(shape, 0, dtype), [plain(FloorDiv(size, count) + 2)], step)
+
+
+for _rank in (1, 2, 3):
+    lowers(f"max_pool{_rank}d")(partial(_max_pool, _rank))
+    lowers(f"max_pool{_rank}d_with_indices")(
+        lambda *arguments, rank=_rank: [_max_pool(rank, *arguments), None]
+    )
+    lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
+    lowers(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(
+        partial(_adaptive_average_pool, _rank)
+    )
