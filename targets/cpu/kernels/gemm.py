@@ -42,6 +42,8 @@ from layline.transforms.indexing import Affine
 
 _MAX_PARTIAL_BYTES = 256 << 10  # Of stack.
 _INLINE_EPILOGUE_CYCLES = 6  # A costlier epilogue runs as a loop over rows, to keep code small.
+_FEW_TILES = 3
+_SHORT_STRETCH = 64
 _STREAM_AHEAD = 2048  # Bytes, when each vector is used by one tile only.
 
 
@@ -82,7 +84,12 @@ class _Gemm:
         if not self.sums or not isinstance(within, int) or not within or is_constant(self.tiles, 1):
             return (self.sums[0].trips if self.sums else 1), 1
         total, most = self.sums[0].trips, max(1, self.schedule.depth // within)
-        if not isinstance(total, int):
+        placed = self.product.placed
+        if placed.bytes_of(self.product.vector.read.tensor) > placed.machine.l2_bytes:
+            # A few tiles outrun memory, and short stretches keep its requests flowing evenly.
+            few = b.and_(b.compare(">", self.tiles, 1), b.compare("<=", self.tiles, _FEW_TILES))
+            most = b.where(few, min(most, max(1, _SHORT_STRETCH // within)), most)
+        if not (isinstance(total, int) and isinstance(most, int)):
             return most, b.max(b.ceildiv(total, most), 1)
         count = max(1, -(-total // most))
         stretch = -(-total // count)
@@ -134,7 +141,7 @@ class _Gemm:
             sums = list(self.sums)
             if self.partials is not None:
                 start, total = b.mul(stretch.index, self.stretch), sums[0].trips
-                even = isinstance(total, int) and total % self.stretch == 0
+                even = is_constant(b.urem(total, self.stretch), 0)
                 length = self.stretch if even else b.min(b.sub(total, start), self.stretch)
                 sums[0] = sums[0]._replace(trips=length)
             else:
@@ -160,7 +167,7 @@ class _Gemm:
                         sources,
                         moved,
                         masks,
-                        prefetch_at(place),
+                        prefetch_at(place, rows),
                         product.group == 2,
                     )
                     finish = partial(self._epilogue, scope, scopes, top, column, columns)
@@ -185,7 +192,7 @@ class _Gemm:
 
     def _prefetches(
         self, panel: Source, sums: list[Steps], tiles: Index
-    ) -> Callable[[Index], Prefetch | None]:
+    ) -> Callable[[Index, int], Prefetch | None]:
         """A packed operand is read from start to end, so what comes next is known."""
         b, placed = self.b, self.product.placed
         row_elements = self.width * self.product.group
@@ -195,19 +202,22 @@ class _Gemm:
             not packed
             or placed.bytes_of(self.product.vector.read.tensor) <= placed.machine.l1_bytes
         ):
-            return lambda place: None
-        if is_constant(self.tiles, 1):
-            ahead = b.address(panel.pointer, _STREAM_AHEAD, I8)
-            return lambda place: Prefetch(ahead, row_bytes, row_bytes, 1)
+            return lambda place, rows: None
         trips = self.frame.product(steps.trips for steps in sums)
         following = b.address(panel.pointer, b.mul(trips, row_bytes), I8)
-        fewest = self.tiles if isinstance(self.tiles, int) else 4
-        most = -(-row_bytes // min(fewest, 8))
+        most = -(-row_bytes // min(self.tiles if isinstance(self.tiles, int) else 2, 8))
         per_trip = b.min(b.ceildiv(row_bytes, tiles), most)
-        share = b.mul(per_trip, trips)
-        return lambda place: Prefetch(
-            b.address(following, b.mul(place, share), I8), per_trip, most, 2
-        )
+
+        def prefetch(place: Index, rows: int) -> Prefetch:
+            # Tiles are balanced, so one of under half the full height is the only one.
+            if is_constant(self.tiles, 1) or 2 * rows < self.schedule.rows:
+                return Prefetch(
+                    b.address(panel.pointer, _STREAM_AHEAD, I8), row_bytes, row_bytes, 1
+                )
+            start = b.address(following, b.mul(place, b.mul(per_trip, trips)), I8)
+            return Prefetch(start, per_trip, most, 2)
+
+        return prefetch
 
     def _fetch_ends(self, rows: list[Scope], column: Index, vectors: int) -> None:
         """Starts loading what the epilogue will read and write, unless L2 already has it."""
