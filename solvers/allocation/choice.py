@@ -59,26 +59,6 @@ def rank(s: State) -> None:
 
 
 @kernel
-def _choose_like_telamalloc(s: State) -> int:
-    """A pinned buffer, the last to find no room, or else the longest-lived of the most contended.
-
-    After a failure it is the largest instead, and after another the one of largest area.
-    """
-    head, end, rule = s.buffers[0], phase_end(s), s.rule[0] % 3
-    b, best, best_score = s.following[head], -1, -1
-    while b != head and s.left[b] < end:
-        if s.bound[b] == s.rest[b]:
-            if b == s.promoted[0] or s.rest[b] == s.highest[b]:
-                return b
-            score = s.score[b] + s.contention[b] * 128 * POINT
-            score += s.log_lifetime[b] * (rule != 1) + s.log_size[b] * (rule != 0)
-            if score > best_score:
-                best, best_score = b, score
-        b = s.following[b]
-    return best
-
-
-@kernel
 def _gather_lowest(s: State) -> int:
     """Lists the buffers that could go on the lowest floor of the first phase; returns how many."""
     head = s.buffers[0]
@@ -93,6 +73,39 @@ def _gather_lowest(s: State) -> int:
             found += 1
         b = s.following[b]
     return found
+
+
+@kernel
+def _gather_phase(s: State) -> int:
+    """Lists the buffers of the first phase that are not banned; returns how many."""
+    head, end, found = s.buffers[0], phase_end(s), 0
+    b = s.following[head]
+    while b != head and s.left[b] < end:
+        if s.bound[b] == s.rest[b]:
+            s.candidates[found] = b
+            found += 1
+        b = s.following[b]
+    return found
+
+
+@kernel
+def _choose_like_telamalloc(s: State) -> int:
+    """A pinned buffer, the last to find no room, or else the longest-lived of the most contended.
+
+    After a failure it is the largest instead, and after another the one of largest area. A free
+    choice leaves holes that a tight problem cannot afford, so most restarts keep to the floor.
+    """
+    found = _gather_phase(s) if s.attempts[0] % 8 == 1 else _gather_lowest(s)
+    rule, best, best_score = s.rule[0] % 3, -1, -1
+    for i in range(found):
+        b = s.candidates[i]
+        if b == s.promoted[0] or s.rest[b] == s.highest[b]:
+            return b
+        score = s.score[b] + s.contention[b] * 128 * POINT
+        score += s.log_lifetime[b] * (rule != 1) + s.log_size[b] * (rule != 0)
+        if score > best_score:
+            best, best_score = b, score
+    return best
 
 
 @kernel

@@ -12,7 +12,8 @@ from layline.solvers.allocation.geometry import Geometry, Ints
 from layline.solvers.allocation.problem import Allocation, Buffer, Problem
 from layline.solvers.allocation.solve import allocate
 
-_TRIALS = 48  # Calls of the solver that each of the two refinements may make.
+_TRIALS = 48  # Calls of the solver that each of the two refinements may make,
+_TRIAL_BUFFERS = 16_000  # and the buffers in all of those calls together.
 _SETS = 20_000  # Sets that the exact refinement may queue.
 
 Spills = frozenset[int]
@@ -27,6 +28,7 @@ class _Spiller:
         self._geometry = g = Geometry(problem)
         self._room = problem.ample_capacity() if problem.capacity is None else problem.capacity
         self._room -= int(np.diff(g.reserved[:-1].clip(max=self._room))[::2].sum())
+        self._trials = min(_TRIALS, _TRIAL_BUFFERS // max(g.count, 1))
         self._results: dict[Spills, Allocation] = {}
 
     def cost(self, spills: Spills) -> float:
@@ -88,7 +90,7 @@ class _Spiller:
 
     def prune(self, spills: Spills) -> Spills:
         """Takes back the buffers that fit after all, dearest first."""
-        limit = len(self._results) + _TRIALS
+        limit = len(self._results) + self._trials
         for index in sorted(spills, key=lambda i: (-self._costs[i], i)):
             fewer = spills - {index}
             if len(self._results) >= limit or self._excess(fewer).max() > 0:
@@ -99,7 +101,7 @@ class _Spiller:
 
     def cheapest(self, best: Spills) -> Spills:
         """Tries sets in order of cost, each extended by the buffers of its own conflict."""
-        limit, bound = len(self._results) + _TRIALS, self.cost(best)
+        limit, bound = len(self._results) + self._trials, self.cost(best)
         queue: list[tuple[float, list[int]]] = [(0.0, [])]
         seen: set[Spills] = set()
         while queue and len(seen) < _SETS and len(self._results) < limit:

@@ -96,7 +96,8 @@ def test_find_violation_agrees_with_the_oracle():
 def test_fills_a_memory_with_nothing_to_spare(seed):
     problem = perfect_packing(seed, 150)
     assert allocate(problem, "greedy").status == "timeout"
-    assert_solved(problem, allocate(problem, steps=2_000_000))
+    for strategy in SEARCHES:
+        assert_solved(problem, allocate(problem, strategy, steps=2_000_000))
     lowest = allocate(replace(problem, capacity=None), minimize=True)
     assert_solved(problem, lowest)
     assert lowest.peak == lowest.lower_bound == problem.capacity
