@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
     ArrayAttr,
     DictionaryAttr,
     IntegerAttr,
@@ -60,15 +61,21 @@ def mark_state(function: FuncOp, results: Mapping[int, int]) -> None:
     set_argument_attributes(function, marks)
 
 
-def stored_types(function: FuncOp) -> dict[int, TensorType[Attribute]]:
-    """The tensor type, with its layout so far, of each stored argument, state included."""
+def stored_types(function: FuncOp, static: bool = False) -> dict[int, TensorType[Attribute]]:
+    """The tensor type, with its layout so far, of each stored argument, state included.
+
+    State has a static shape. Others need one only in a buffer, which loses their logical sizes.
+    """
     types: dict[int, TensorType[Attribute]] = {}
     for number, declared in enumerate(function.function_type.inputs):
         attributes = argument_attributes(function, number)
         if STORED in attributes or STATE in attributes:
             kept = attributes.get(STORED)
             type = kept if isinstance(kept, TensorType) else declared
-            if not isinstance(type, TensorType) or min(type.get_shape(), default=0) < 0:
+            needs_static = static or STATE in attributes
+            if not isinstance(type, TensorType) or (
+                needs_static and DYNAMIC_INDEX in type.get_shape()
+            ):
                 what = "state" if STATE in attributes else "stored"
                 cause = f"arg{number} must be a tensor of static shape to be {what}, not {type}"
                 raise error_at(function, cause)

@@ -96,7 +96,7 @@ class FunctionBufferizer:
     def _take_arguments(self, old: Block) -> None:
         host, function = self._host, self._function
         host.location = function.location
-        stored, state = stored_types(function), state_results(function)
+        stored, state = stored_types(function, static=True), state_results(function)
         for argument in old.args:
             plain = _row_major(tensor_type(argument)) if is_tensor(argument) else None
             plain = stored.get(argument.index, plain)
