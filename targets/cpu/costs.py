@@ -14,11 +14,10 @@ from layline.dialects.weights import constant_of
 from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans import Planner, is_addressable
 from layline.targets.cpu.plans.access import Placed
-from layline.targets.cpu.plans.attention import attention_operands
+from layline.targets.cpu.plans.attention import attention_orders
 from layline.targets.cpu.plans.loops import conversion_cycles
 from layline.targets.cpu.plans.products import Product, best_tile, products
 from layline.transforms.formulas import Access
-from layline.transforms.indexing import loops_in
 from layline.transforms.inlining import COMPUTE_OPS
 from layline.transforms.kernels import outside_values, tied_inits
 from layline.transforms.layout_costs import Candidate, Domains, LayoutCosts, Offer
@@ -91,17 +90,7 @@ class _CpuOffer(Offer):
         self._wishes[tensor].append(layout.simplified(shape_of(tensor)))
 
     def _wish_for_attention(self) -> None:
-        """Keys must lie along the lanes in the first product, and columns in the second."""
-        raw, total = self.formula.folds
-        query, key, value = (operand.read for operand in attention_operands(self.formula))
-        query_or_key = loops_in((*query.indices, *key.indices))
-        columns = sorted(set(self.formula.loops) - query_or_key)
-        for access, inner in (
-            (query, raw.loops),
-            (key, (*raw.loops, *total.loops)),
-            (value, (*total.loops, *columns)),
-            (self.formula.stores[0], columns),
-        ):
+        for access, inner in attention_orders(self.formula):
             self._wish(access.tensor, self._ending_in(access, inner))
 
     def _wish_for_products(self) -> None:

@@ -43,21 +43,20 @@ class _Nest:
     def enter(self, scope: Scope, loops: Sequence[int]) -> None:
         scope.hoist(self.formula.roots)
         vector_loop, tile_loop, _ = self.schedule
-        if loops:
-            with self.b.loop(*self.span(loops[0])) as trip:
-                self.enter(scope.inside({loops[0]: trip.index}), loops[1:])
-        elif vector_loop is None:
+        if not loops:
             self.store(scope)
-        elif tile_loop is None:
+        elif loops[0] == tile_loop and vector_loop is not None:
+            self.squares(scope, vector_loop, loops[0])
+        elif loops[0] == vector_loop:
             waits = any(vector_loop in self.formula.free_loops[f] for f in self.formula.folds)
             small = len(self.formula.expressions) < _SMALL_BODY
-            width = lanes_for(self.placed, vector_loop, 4 if waits else 2 if small else 1)
-            start, stop = self.span(vector_loop, width)
-            scope.sweep(
-                vector_loop, (start, self.b.sub(stop, start)), width, lambda s, _: self.store(s)
-            )
+            width = lanes_for(self.placed, loops[0], 4 if waits else 2 if small else 1)
+            start, stop = self.span(loops[0], width)
+            span = (start, self.b.sub(stop, start))
+            scope.sweep(loops[0], span, width, lambda inner, _: self.enter(inner, loops[1:]))
         else:
-            self.squares(scope, vector_loop, tile_loop)
+            with self.b.loop(*self.span(loops[0])) as trip:
+                self.enter(scope.inside({loops[0]: trip.index}), loops[1:])
 
     def store(self, scope: Scope) -> None:
         # Every value comes first, since a result may share its buffer with an input.

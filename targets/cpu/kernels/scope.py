@@ -93,7 +93,13 @@ class Scope:
                     self._hoist_divisions(expr.indices)
             elif expr not in seen:
                 seen.add(expr)
-                stack += [(expr, True), *((child, False) for child in reversed(expr.children))]
+                children = expr.children
+                if isinstance(expr, Checked) and expr.value is not expr.condition:
+                    # The check stands alone, so that it precedes the gather that it guards.
+                    alone = expr.with_children((expr.condition, expr.condition))
+                    free.setdefault(alone, free[expr.condition])
+                    children = (alone, expr.value)
+                stack += [(expr, True), *((child, False) for child in reversed(children))]
 
     def _hoist_divisions(self, indices: Iterable[Affine]) -> None:
         for atom, _ in (term for index in indices for term in index.terms):
@@ -207,6 +213,8 @@ class Scope:
                 return self.b.value(self._index(expr, True))
             case Read() | Gather():
                 return self._load(expr)
+            case Checked(condition, value) if value is not condition:
+                return self.known[value]
             case Checked(condition, value, message, location):
                 self._require(
                     self.known[condition],

@@ -93,15 +93,16 @@ def transposed_reads(placed: Placed, vector_loop: int, tile_loop: int) -> list[R
 
 
 def loop_order(placed: Placed, schedule: LoopSchedule) -> list[int]:
-    """The loops around the vector loop. Those on which folds depend come first, so that a row's
-    statistics are computed once."""
+    """Outermost first. Loops on which folds depend lead, so that a row's statistics are computed
+    once; otherwise the vector loop is innermost."""
     formula = placed.formula
-    inner = {schedule.vector_loop, schedule.tile_loop, *formula.table_loops}
-    loops = [loop for loop in formula.loops if loop not in inner]
+    inner = [loop for loop in (schedule.tile_loop, schedule.vector_loop) if loop is not None]
+    loops = [loop for loop in formula.loops if loop not in (*inner, *formula.table_loops)]
     if len(formula.ordered) > 1:
-        return loops
+        return loops + inner
     rows = row_loops(formula)
-    return sorted(placed.by_distance(formula.stores[0], loops), key=lambda loop: loop not in rows)
+    loops = placed.by_distance(formula.stores[0], loops) + inner
+    return loops if schedule.tile_loop is not None else sorted(loops, key=lambda n: n not in rows)
 
 
 def row_loops(formula: Formula) -> frozenset[int]:
@@ -134,7 +135,7 @@ def plan_loops(placed: Placed) -> tuple[LoopSchedule, float]:
 def _parallel_loop(placed: Placed, schedule: LoopSchedule) -> int | None:
     formula = placed.formula
     inner = [loop for loop in (schedule.tile_loop, schedule.vector_loop) if loop is not None]
-    loops = [loop for loop in loop_order(placed, schedule) + inner if loop not in formula.ordered]
+    loops = [loop for loop in loop_order(placed, schedule) if loop not in formula.ordered]
     if formula.folds:
         loops = [loop for loop in loops if loop in row_loops(formula)]
     enough = 8  # Trips that a few threads can share evenly.
@@ -156,7 +157,6 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
         if vector_loop not in formula.free_loops[fold]
     }
     order = loop_order(placed, LoopSchedule(vector_loop, tile_loop, None))
-    order += [loop for loop in (tile_loop, vector_loop) if loop is not None]
     enclosing = {loop: (formula.free_loops[f], f.loops) for f in formula.folds for loop in f.loops}
     staged = []
     if vector_loop is not None and tile_loop is not None:

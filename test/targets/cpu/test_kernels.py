@@ -1,0 +1,137 @@
+"""Generated kernels against the reference, in random layouts and on several machines."""
+
+import ctypes
+import mmap
+import random
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from random_kernels import Kernel
+from support import apply_passes, assert_close, assert_same_results, evaluate
+
+import layline
+from layline.reading import to_text
+from layline.targets.cpu import machine as machines
+from layline.targets.cpu import plans
+
+HOST = machines.host_machine()
+
+
+def runnable(name):
+    return all(map(HOST.has, machines.load_machine(name).features))
+
+
+@pytest.fixture(scope="module")
+def machine_names(tmp_path_factory):
+    """One has caches so small that modest products are taken in stretches and prefetched."""
+    names = [name for name in ("avx512", "avx2", "sse2") if runnable(name)]
+    if not names:
+        return ["host"]
+    text = (Path(machines.__file__).parent / "machines" / f"{names[0]}.toml").read_text()
+    lines = [line for line in text.splitlines() if not line.startswith(("l1_bytes", "l2_bytes"))]
+    tiny = tmp_path_factory.mktemp("machine") / "tiny.toml"
+    tiny.write_text("\n".join([*lines, "l1_bytes = 4096", "l2_bytes = 16384"]))
+    return [*names, "host", str(tiny)]
+
+
+def before_a_guard_page(array):
+    """A copy that ends where memory does, so that reading past it is a crash."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    end = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(end, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_random_kernel(seed, machine_names, monkeypatch):
+    monkeypatch.setattr(plans, "_CYCLES_PER_PART", 50)
+    kernel, rng = Kernel(seed), random.Random(seed)
+    static = [n for n, argument in enumerate(kernel.arguments) if n and "?" not in argument]
+    weights = {n: kernel.inputs[n] for n in static if rng.random() < 0.3}
+    model = layline.compile(
+        kernel.text,
+        weights=weights,
+        machine=rng.choice(machine_names),
+        threads=rng.randint(1, 3),
+        layout=rng.choice(["optimal", "local", "rule"]),
+    )
+    inputs = [before_a_guard_page(x) for n, x in enumerate(kernel.inputs) if n not in weights]
+    assert_close(model(*inputs), evaluate(kernel.text, kernel.inputs))
+
+
+@pytest.mark.parametrize("seed", [n for n in range(120) if "nn." in Kernel(n).text][:20])
+def test_decomposition(seed):
+    kernel = Kernel(seed)
+    assert "nn." not in to_text(
+        assert_same_results(kernel.text, "layline-decompose", kernel.inputs)
+    )
+
+
+def matmul(depth, columns, element="f32"):
+    x, w, y = (
+        f"tensor<?x{depth}x{element}>",
+        f"tensor<{depth}x{columns}x{element}>",
+        f"tensor<?x{columns}xf32>",
+    )
+    return f"""func.func @main(%x: {x}, %w: {w}, %y: {y}) -> {y} {{
+      %r = linalg.matmul ins(%x, %w : {x}, {w}) outs(%y : {y}) -> {y}
+      return %r : {y}
+    }}"""
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "dtype"),
+    [(2501, 150, np.float32), (2500, 150, ml_dtypes.bfloat16), (33, 7, ml_dtypes.bfloat16)],
+)
+def test_one_product_serves_every_row_count(depth, columns, dtype):
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((depth, columns)).astype(dtype)
+    element = "f32" if dtype is np.float32 else "bf16"
+    model = layline.compile(matmul(depth, columns, element), weights={1: w}, threads=2)
+    for rows in (*range(20), 259, 600):
+        x = rng.standard_normal((rows, depth)).astype(dtype)
+        y = rng.standard_normal((rows, columns), np.float32)
+        assert_close(model(x, y), x.astype(np.float32) @ w.astype(np.float32) + y)
+
+
+def test_bf16_precision_rounds_operands_and_sums_in_f32():
+    rng = np.random.default_rng(0)
+    x, w, y = (rng.standard_normal(s, np.float32) for s in ((9, 64), (64, 80), (9, 80)))
+    model = layline.compile(matmul(64, 80), weights={1: w}, precision="bf16")
+    narrow_x, narrow_w = (a.astype(ml_dtypes.bfloat16).astype(np.float32) for a in (x, w))
+    assert_close(model(x, y), narrow_x @ narrow_w + y, 1e-6)
+    assert ("mod 2)" in to_text(model.module)) == HOST.has("avx512bf16")
+
+
+@pytest.mark.parametrize(("height", "width", "batch"), [(16, 16, "2"), (14, 9, "?"), (4, 6, "?")])
+def test_winograd(height, width, batch):
+    x, y = (
+        f"tensor<{batch}x96x{height + 2}x{width + 2}xf32>",
+        f"tensor<{batch}x80x{height}x{width}xf32>",
+    )
+    text = f"""func.func @main(%x: {x}, %w: tensor<80x96x3x3xf32>, %y: {y}) -> {y} {{
+      %r = linalg.conv_2d_nchw_fchw ins(%x, %w : {x}, tensor<80x96x3x3xf32>) outs(%y : {y}) -> {y}
+      %a = math.absf %r : {y}
+      return %a : {y}
+    }}"""
+    rng = np.random.default_rng(0)
+    shapes = ((2, 96, height + 2, width + 2), (80, 96, 3, 3), (2, 80, height, width))
+    image, w, init = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    expected = evaluate(text, [image, w, init])
+    model = layline.compile(text, weights={1: w})
+    assert "96x80xf32" in to_text(model.module)  # The transformed filter.
+    assert_close(model(image, init), expected, 1e-5)
+    assert_close(
+        layline.compile(to_text(model.module), target="reference")(image, init), expected, 1e-5
+    )
+
+
+def test_a_schedule_that_does_not_suit_is_refused(machine_names):
+    lowered = to_text(apply_passes(matmul(8, 32), f"layline-to-cpu{{machine={machine_names[0]}}}"))
+    with pytest.raises(layline.LaylineError, match="does not suit its body"):
+        layline.compile(lowered.replace("column_loop = 1", "column_loop = 5"))
