@@ -113,7 +113,7 @@ class SliceOp(WindowOp):
     """One slice of a tensor from outside the map, with the dynamic dimensions `sizes`.
 
     %q = ragged.slice %packed[%start] sizes(%n) : tensor<?x64xf32> to tensor<?x64xf32>
-    %s = ragged.slice %scores[%cell] sizes(%n, %n) as #layout.tiled<(d0, d1 ragged 16)>
+    %s = ragged.slice %scores[%cell] sizes(%n, %n) as <(d0, d1 ragged 16)>
         : tensor<?xf32> to tensor<?x?xf32>
     """
 

@@ -6,6 +6,7 @@ result's first dimension on. A schedule may change the speed, and never the resu
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 from xdsl.dialects.builtin import (
@@ -16,7 +17,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.dialects.utils import AbstractYieldOperation, parse_func_op_like
-from xdsl.ir import Attribute, Dialect, Region
+from xdsl.ir import Attribute, Dialect, Operation, Region
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
@@ -58,12 +59,46 @@ class GemmSchedule(NamedTuple):
 
 class AttentionSchedule(NamedTuple):
     rows: int
+    """With fewer queries than this, the keys go across the lanes instead of the queries."""
     vectors: int
+    """Of queries, in one tile."""
     keys: int
     """How many scores of a row exist at a time."""
 
 
+class MapSchedule(NamedTuple):
+    """The ops inside the map have schedules of their own."""
+
+
 Schedule = LoopSchedule | GemmSchedule | AttentionSchedule
+
+
+def _settings(numbers: Mapping[str, int | None]) -> DictionaryAttr:
+    return DictionaryAttr({key: IntegerAttr(n, i64) for key, n in numbers.items() if n is not None})
+
+
+def _numbers(settings: DictionaryAttr) -> dict[str, int]:
+    items = settings.data.items()
+    return {key: attr.value.data for key, attr in items if isinstance(attr, IntegerAttr)}
+
+
+def _schedule(settings: DictionaryAttr, kind: Any) -> Any:
+    return kind(**{key: n for key, n in _numbers(settings).items() if key != "parts"})
+
+
+def _verify_settings(settings: DictionaryAttr, kind: Any) -> None:
+    numbers, fields = _numbers(settings), kind._fields
+    for key in settings.data:
+        if key not in (*fields, "parts"):
+            listed = " or ".join(filter(None, (", ".join(fields), "parts")))
+            raise VerifyException(f"unknown setting '{key}'; expected {listed}")
+        lowest = 0 if key.endswith("loop") else 1
+        highest = _MAX_TILE_SIDE if key in ("rows", "vectors") else 1 << 20
+        if not lowest <= numbers.get(key, -1) <= highest:
+            raise VerifyException(f"'{key}' must be an integer from {lowest} to {highest}")
+    for key in fields:
+        if key not in numbers and key not in kind._field_defaults:
+            raise VerifyException(f"the setting '{key}' is missing")
 
 
 @irdl_op_definition
@@ -84,16 +119,19 @@ class KernelOp(IRDLOperation):
 
     @classmethod
     def of(
-        cls, name: str, body: Region, schedule: Schedule, parts: int, **extra: Attribute
+        cls,
+        name: str,
+        body: Region,
+        schedule: Schedule | MapSchedule,
+        parts: int,
+        **extra: Attribute,
     ) -> Self:
-        numbers = {**schedule._asdict(), "parts": parts}
-        settings = {key: IntegerAttr(n, i64) for key, n in numbers.items() if n is not None}
-        properties = {"sym_name": StringAttr(name), "settings": DictionaryAttr(settings), **extra}
+        settings = _settings({**schedule._asdict(), "parts": parts})
+        properties = {"sym_name": StringAttr(name), "settings": settings, **extra}
         return cls.create(properties=properties, regions=[body])
 
     def numbers(self) -> dict[str, int]:
-        items = self.settings.data.items()
-        return {key: attr.value.data for key, attr in items if isinstance(attr, IntegerAttr)}
+        return _numbers(self.settings)
 
     @property
     def max_parts(self) -> int:
@@ -101,22 +139,10 @@ class KernelOp(IRDLOperation):
 
     @property
     def schedule(self) -> Any:
-        return self.SCHEDULE(**{key: n for key, n in self.numbers().items() if key != "parts"})
+        return _schedule(self.settings, self.SCHEDULE)
 
     def verify_(self) -> None:
-        numbers, fields = self.numbers(), self.SCHEDULE._fields
-        for key in self.settings.data:
-            if key not in (*fields, "parts"):
-                raise VerifyException(
-                    f"unknown setting '{key}'; expected {', '.join(fields)} or parts"
-                )
-            lowest = 0 if key.endswith("loop") else 1
-            highest = _MAX_TILE_SIDE if key in ("rows", "vectors") else 1 << 20
-            if not lowest <= numbers.get(key, -1) <= highest:
-                raise VerifyException(f"'{key}' must be an integer from {lowest} to {highest}")
-        for key in fields:
-            if key not in numbers and key not in self.SCHEDULE._field_defaults:
-                raise VerifyException(f"the setting '{key}' is missing")
+        _verify_settings(self.settings, self.SCHEDULE)
         if not isinstance(self.body.block.last_op, ReturnOp):
             raise VerifyException("the body must end in cpu.return")
 
@@ -188,11 +214,47 @@ class GemmOp(KernelOp):
 class AttentionOp(KernelOp):
     """An `nn.attention` that takes its keys a block at a time, and never stores the scores.
 
-    cpu.attention <rows = 6, vectors = 4, keys = 512> @heads(...) { ... }
+    cpu.attention <rows = 1, vectors = 3, keys = 128> @heads(...) { ... }
     """
 
     name = "cpu.attention"
     SCHEDULE: ClassVar[Any] = AttentionSchedule
 
 
-Cpu = Dialect("cpu", [AttentionOp, GemmOp, LoopsOp, ReturnOp])
+KERNEL_OPS = {op.SCHEDULE: op for op in (LoopsOp, GemmOp, AttentionOp)}
+"""The kernel for each kind of schedule."""
+
+
+@irdl_op_definition
+class RaggedOp(KernelOp):
+    """A `ragged.map`. Each compute op in it names the kernel that it would be, with its settings.
+
+    cpu.ragged <parts = 8> @products(...) {
+      %c = ragged.map ... {
+        %slice = nn.fused ... {cpu.gemm = {column_loop = 1, rows = 6, vectors = 4, depth = 1024}}
+    """
+
+    name = "cpu.ragged"
+    SCHEDULE: ClassVar[Any] = MapSchedule
+
+    @staticmethod
+    def give_schedule(op: Operation, schedule: Schedule) -> None:
+        for kernel in KERNEL_OPS.values():
+            op.attributes.pop(kernel.name, None)
+        op.attributes[KERNEL_OPS[type(schedule)].name] = _settings(schedule._asdict())
+
+    @staticmethod
+    def schedule_of(op: Operation) -> Schedule | None:
+        for kind, kernel in KERNEL_OPS.items():
+            if isinstance(settings := op.attributes.get(kernel.name), DictionaryAttr):
+                _verify_settings(settings, kind)
+                return _schedule(settings, kind)
+        return None
+
+    def verify_(self) -> None:
+        super().verify_()
+        for op in self.walk():
+            self.schedule_of(op)
+
+
+Cpu = Dialect("cpu", [AttentionOp, GemmOp, LoopsOp, RaggedOp, ReturnOp])

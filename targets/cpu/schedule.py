@@ -10,22 +10,21 @@ from xdsl.ir import Attribute
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from layline.dialects import memory
+from layline.dialects import memory, ragged
 from layline.dialects.diagnostics import error_at, remark
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.targets.cpu import dialect as cpu
 from layline.targets.cpu.machine import Machine, load_machine
-from layline.targets.cpu.plans import Planner, compute_op, layouts_in
+from layline.targets.cpu.plans import Planner, compute_op, layouts_in, parts_for
 from layline.targets.cpu.plans.products import product_for
+from layline.targets.cpu.plans.slices import MapPlanner
 from layline.transforms.extents import Dim, Extent
 from layline.transforms.typical_sizes import UNKNOWN_EXTENT, TypicalSizes
-
-_KERNEL_OPS = {op.SCHEDULE: op for op in (cpu.LoopsOp, cpu.GemmOp, cpu.AttentionOp)}
 
 
 @dataclass(frozen=True)
 class SchedulePass(ModulePass):
-    """Turns each kernel into a `cpu.gemm`, `cpu.attention` or `cpu.loops`.
+    """Turns each kernel into a `cpu.gemm`, `cpu.attention`, `cpu.loops` or `cpu.ragged`.
 
     It takes the plan by which layout assignment priced the kernel. Kernels that were scheduled
     for another machine are scheduled again.
@@ -58,24 +57,31 @@ class SchedulePass(ModulePass):
 
 
 def _schedule(launch: memory.LaunchOp, machine: Machine, sizes: TypicalSizes) -> None:
-    function = launch.callee()
-    layouts = layouts_in(function)
-    planner = Planner(compute_op(function), machine, _sizes_within(launch, sizes))
-    schedule, cycles, parts = planner.plan(layouts)
+    function, size_of = launch.callee(), _sizes_within(launch, sizes)
+    op, layouts = compute_op(function), layouts_in(function)
     extra: dict[str, Attribute] = {}
-    if isinstance(schedule, cpu.GemmSchedule):
-        product = product_for(planner.place(planner.formulas[0], layouts), schedule)
-        assert product is not None
-        tensors = (planner.op.results[0], product.broadcast.read.tensor)
-        stores, reads = (len(layouts[t].factors) > layouts[t].rank for t in tensors)
-        extra["kind"] = StringAttr(cpu.GEMM_KINDS[stores + 2 * reads])
+    if isinstance(op, ragged.MapOp):
+        slices = MapPlanner(op, machine, size_of)
+        plans = slices.plans(layouts)
+        for planner, plan in zip(slices.planners, plans, strict=True):
+            cpu.RaggedOp.give_schedule(planner.op, plan.schedule)
+        kind, schedule, cycles = cpu.RaggedOp, cpu.MapSchedule(), slices.cycles(plans)
+        parts = parts_for(cycles)
+    else:
+        planner = Planner(op, machine, size_of)
+        schedule, cycles, parts = planner.plan(layouts)
+        kind = cpu.KERNEL_OPS[type(schedule)]
+        if isinstance(schedule, cpu.GemmSchedule):
+            product = product_for(planner.place(planner.formulas[0], layouts), schedule)
+            assert product is not None
+            tensors = (op.results[0], product.broadcast.read.tensor)
+            stores, reads = (len(layouts[t].factors) > layouts[t].rank for t in tensors)
+            extra["kind"] = StringAttr(cpu.GEMM_KINDS[stores + 2 * reads])
     body = function.detach_region(0)
     terminator = body.block.last_op
     assert terminator is not None
     Rewriter.replace_op(terminator, cpu.ReturnOp(*terminator.operands))
-    kernel = _KERNEL_OPS[type(schedule)].of(
-        launch.kernel.string_value(), body, schedule, parts, **extra
-    )
+    kernel = kind.of(launch.kernel.string_value(), body, schedule, parts, **extra)
     kernel.location = function.location
     Rewriter.replace_op(function, kernel)
     remark(kernel, f"{kernel.name}, predicted to take {cycles:.0f} cycles on one core")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.passes import ModulePass
 
-from layline.targets.cpu.costs import CpuCosts
 from layline.targets.cpu.dialect import MACHINE
 from layline.targets.cpu.machine import load_machine
+from layline.targets.cpu.plans.slices import RaggedCosts
 from layline.targets.cpu.runtime.executable import CpuExecutable
 from layline.targets.cpu.schedule import SchedulePass
 from layline.targets.cpu.winograd import WinogradPass
@@ -17,6 +17,7 @@ from layline.transforms.bufferize import BufferizePass
 from layline.transforms.layout_costs import LayoutCosts
 from layline.transforms.pipelines import Pipeline, SimplifyPipeline
 from layline.transforms.plan_memory import PlanMemoryPass
+from layline.transforms.ragged.pipeline import RaggedPipeline
 from layline.transforms.target import Executable, Options, Target
 
 
@@ -35,6 +36,7 @@ class CpuPipeline(Pipeline):
     def passes(self) -> Sequence[ModulePass]:
         return (
             *SimplifyPipeline(self.precision).passes(),
+            RaggedPipeline("cpu", self.machine, self.strategy, self.shapes, self.precision),
             WinogradPass(self.machine, self.shapes),
             AssignLayoutsPass("cpu", self.machine, self.strategy, self.shapes, self.dump),
             BufferizePass(),
@@ -54,7 +56,7 @@ class CpuTarget(Target):
         return pipeline.passes()
 
     def layout_costs(self, options: Options) -> LayoutCosts:
-        return CpuCosts(load_machine(options.machine))
+        return RaggedCosts(load_machine(options.machine))
 
     def load(self, module: ModuleOp, entry: str, options: Options) -> Executable:
         scheduled = module.attributes.get(MACHINE)

@@ -10,8 +10,11 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects import ragged
 from layline.dialects.tensor_types import tensor_type
+from layline.transforms.expressions import Read
 from layline.transforms.extents import Extent, extents_of, materialize, static_shape
 from layline.transforms.index_builder import IndexBuilder, Size
+from layline.transforms.indexing import loop_indices
+from layline.transforms.nests import Nest
 
 _Op = TypeVar("_Op", bound=Operation)
 
@@ -31,6 +34,12 @@ def new_map(
     )
     op.location, op.index.name_hint = location, "b"
     return builder.insert(op)
+
+
+def copy_of(value: SSAValue, builder: Builder, location: LocationAttr) -> Operation:
+    extents = extents_of(value)
+    element = Read(value, loop_indices(range(len(extents))))
+    return Nest.elementwise(builder, extents, element, location).build(builder)
 
 
 class Slices:

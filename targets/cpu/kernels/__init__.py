@@ -1,17 +1,30 @@
 """Generates LLVM IR for the kernels of the `cpu` dialect."""
 
+from collections.abc import Mapping, Sequence
+from functools import partial
+
 from llvmlite import ir
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import error_at
+from layline.dialects.layout import Layout
+from layline.dialects.ragged import MapOp
 from layline.errors import LaylineError
-from layline.targets.cpu.dialect import AttentionOp, GemmOp, KernelOp, LoopSchedule
+from layline.targets.cpu.dialect import (
+    AttentionSchedule,
+    GemmSchedule,
+    KernelOp,
+    LoopSchedule,
+    RaggedOp,
+    Schedule,
+)
 from layline.targets.cpu.kernels.attention import emit_attention
 from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.gemm import emit_gemm
 from layline.targets.cpu.kernels.halos import emit_halo
 from layline.targets.cpu.kernels.loops import emit_loops
+from layline.targets.cpu.kernels.ragged import emit_map
 from layline.targets.cpu.llvm.builder import Builder
 from layline.targets.cpu.llvm.types import I32, I64, PTR
 from layline.targets.cpu.machine import Machine
@@ -20,48 +33,83 @@ from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.attention import Attention
 from layline.targets.cpu.plans.loops import plan_loops
 from layline.targets.cpu.plans.products import product_for
+from layline.targets.cpu.plans.slices import layouts_for
 from layline.targets.cpu.runtime.program import Failure
+from layline.transforms.expressions import Read
+from layline.transforms.extents import extents_of
+from layline.transforms.formulas import Formula, Store
+from layline.transforms.indexing import loop_indices
+from layline.transforms.kernels import updated_operand
 from layline.transforms.typical_sizes import UNKNOWN_EXTENT
 
 
 def emit_kernel(module: ir.Module, name: str, kernel: Operation, machine: Machine) -> list[Failure]:
-    """Defines `i32 name(ptr slots, i64 part, i64 parts)`, which returns 0 or 1 + a failure's index."""
+    """Defines `i32 name(ptr slots, i64 part, i64 parts)`, returning 0 or 1 + a failure's index."""
     assert isinstance(kernel, KernelOp)
     op, layouts = compute_op(kernel), layouts_in(kernel)
-    planner = Planner(op, machine, lambda n: n if isinstance(n, int) else UNKNOWN_EXTENT)
     try:
         frame = Frame(Builder.define(module, name, I32, [PTR, I64, I64], machine), kernel)
-        for result in op.results:
-            emit_halo(frame, result)
-        if isinstance(kernel, AttentionOp):
-            attention = planner.attention and Attention.of(
-                planner.place(planner.attention, layouts)
-            )
-            if not attention or not attention.fits(kernel.schedule.vectors):
-                raise _misfit(kernel)
-            assert isinstance(op, nn.AttentionOp)
-            emit_attention(frame, attention, kernel.schedule, op.zero_masked is not None)
+        if isinstance(op, MapOp) != isinstance(kernel, RaggedOp):
+            raise _misfit(kernel)
+        if isinstance(op, MapOp):
+            emit_map(frame, op, partial(_emit_in_slice, layouts))
         else:
-            _emit_formulas(frame, [planner.place(formula, layouts) for formula in planner.formulas])
+            for result in op.results:
+                emit_halo(frame, result)
+            _emit_op(frame, op, layouts, kernel.schedule)
     except LaylineError as error:  # An element type or op that the back end lacks.
         raise error if error.location else error_at(op, error.message) from None
     frame.b.ret(I32(0))
     return frame.failures
 
 
-def _emit_formulas(frame: Frame, formulas: list[Placed]) -> None:
-    kernel, (*earlier, last) = frame.kernel, formulas
-    if earlier and kernel.max_parts > 1:
-        raise _misfit(kernel)
+def _emit_in_slice(shared: Mapping[SSAValue, Layout], frame: Frame, op: Operation) -> None:
+    if (schedule := RaggedOp.schedule_of(op)) is None:
+        raise error_at(op, f"this {op.name} has no schedule: run layline-cpu-schedule first")
+    # A slice cannot take over another's memory, so what an op leaves unchanged is copied.
+    sources = ((result, updated_operand(op, result.index)) for result in op.results)
+    copies = [
+        _copy(source, result)
+        for result, source in sources
+        if source is not None and source in frame.buffers
+    ]
+    _emit_op(frame, op, layouts_for(op, shared), schedule, copies)
+
+
+def _copy(source: SSAValue, result: SSAValue) -> Formula:
+    extents = {loop: (extent,) for loop, extent in enumerate(extents_of(result))}
+    indices = loop_indices(extents)
+    return Formula(tuple(extents), extents, (Store(result, indices, Read(source, indices)),))
+
+
+def _emit_op(
+    frame: Frame,
+    op: Operation,
+    layouts: Mapping[SSAValue, Layout],
+    schedule: Schedule,
+    first: Sequence[Formula] = (),
+) -> None:
+    kernel, machine = frame.kernel, frame.b.machine
+    planner = Planner(op, machine, lambda n: n if isinstance(n, int) else UNKNOWN_EXTENT)
+    if isinstance(schedule, AttentionSchedule):
+        attention = planner.attention and Attention.of(planner.place(planner.attention, layouts))
+        if not attention or not attention.fits(schedule.vectors):
+            raise _misfit(kernel)
+        assert isinstance(op, nn.AttentionOp)
+        emit_attention(frame, attention, schedule, op.zero_masked is not None)
+        return
+    *earlier, last = (planner.place(formula, layouts) for formula in (*first, *planner.formulas))
+    if earlier:
+        frame.go_alone()
     for placed in earlier:
         emit_loops(frame, placed, plan_loops(placed)[0])
-    if isinstance(kernel, GemmOp):
-        product = product_for(last, kernel.schedule)
+    if isinstance(schedule, GemmSchedule):
+        product = product_for(last, schedule)
         if product is None or (levels := product.levels()) is None:
             raise _misfit(kernel)
-        emit_gemm(frame, product, levels, kernel.schedule)
-    elif _suits(kernel.schedule, last):
-        emit_loops(frame, last, kernel.schedule)
+        emit_gemm(frame, product, levels, schedule)
+    elif _suits(schedule, last):
+        emit_loops(frame, last, schedule)
     else:
         raise _misfit(kernel)
 

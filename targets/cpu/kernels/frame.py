@@ -20,22 +20,34 @@ from layline.transforms.formulas import Formula
 
 
 class Buffer:
-    """A tensor in memory. Offsets count elements."""
+    """A tensor in memory. Offsets count elements.
+
+    A slice has a `layout` that its type does not show, and lies in a tensor of the shape `room`.
+    """
 
     def __init__(
-        self, b: Builder, tensor: SSAValue, pointer: Value, shape: Sequence[Index]
+        self,
+        b: Builder,
+        tensor: SSAValue,
+        pointer: Value,
+        shape: Sequence[Index],
+        layout: Layout | None = None,
+        room: Sequence[Index] | None = None,
     ) -> None:
         self.b = b
         self.pointer = pointer
         self.shape = shape
         self.element = tensor_type(tensor).element_type
-        self.layout: Layout = layout_of(tensor.type)
+        self.layout: Layout = layout or layout_of(tensor.type)
+        self.physical_shape: list[Index] = []
         self.strides: dict[Factor, Index] = {}
         stride: Index = 1
         for factor in reversed(self.layout.factors):
             self.strides[factor] = stride
-            padded = b.add(shape[factor.dim], sum(self.layout.margins(factor.dim)))
-            stride = b.mul(stride, factor.size or b.ceildiv(padded, factor.divisor))
+            padded = b.add((room or shape)[factor.dim], sum(self.layout.margins(factor.dim)))
+            size = factor.size or b.mul(b.ceildiv(padded, factor.granule), factor.ragged or 1)
+            self.physical_shape.insert(0, size)
+            stride = b.mul(stride, size)
 
     def offset(self, indices: Sequence[Index]) -> Index:
         """Of the element at scalar indices, or of one element for each lane of vectors."""
@@ -113,8 +125,19 @@ class Frame:
         points = self.size(formula, *formula.loops)
         if not isinstance(points, int):
             with self.b.when(self.b.compare("==", points, 0), likely=False):
-                self.b.ret(I32(0))
+                self.leave()
         return isinstance(points, int) and points == 0
+
+    def go_alone(self) -> None:
+        """Leaves all the work to the first part, for steps that must not overlap."""
+        if not isinstance(self.parts, int):
+            with self.b.when(self.b.compare("!=", self.part, 0)):
+                self.leave()
+            self.part, self.parts = 0, 1
+
+    def leave(self) -> None:
+        """Skips the rest of the compute op."""
+        self.b.ret(I32(0))
 
     def fail_if(self, wrong: Value, culprit: Callable[[Operation], bool], message: str) -> None:
         """Stops the kernel, blaming the first of its ops that `culprit` accepts."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xdsl.dialects import arith, tensor
 from xdsl.ir import Operation, SSAValue
 
-from layline.dialects import nn
+from layline.dialects import nn, ragged
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import REPLICA, Layout, LayoutAttr, layout_of
 from layline.dialects.tensor_types import is_tensor
@@ -76,7 +76,11 @@ def _ideal_cycles(placed: Placed) -> float:
 
 
 def _plan(schedule: Schedule, cycles: float) -> Plan:
-    return Plan(schedule, cycles, max(1, min(_MAX_PARTS, int(cycles // _CYCLES_PER_PART))))
+    return Plan(schedule, cycles, parts_for(cycles))
+
+
+def parts_for(cycles: float) -> int:
+    return max(1, min(_MAX_PARTS, int(cycles // _CYCLES_PER_PART)))
 
 
 def compute_op(kernel: Operation) -> Operation:
@@ -87,7 +91,7 @@ def compute_op(kernel: Operation) -> Operation:
     if (
         terminator
         and op
-        and isinstance(op, COMPUTE_OPS)
+        and isinstance(op, (*COMPUTE_OPS, ragged.MapOp))
         and list(op.results) == list(terminator.operands)
     ):
         others = (other for other in kernel.regions[0].block.ops if other not in (op, terminator))
