@@ -1,0 +1,62 @@
+"""Removes padding from a model: computes only the positions that a mask calls real."""
+
+import re
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
+
+from layline.dialects.diagnostics import remark
+from layline.errors import LaylineError
+from layline.transforms.functions import open_functions
+from layline.transforms.pipelines import SimplifyPipeline
+from layline.transforms.recognize import RecognizePass
+from layline.transforms.unpad.axes import TokenGraph
+from layline.transforms.unpad.mask import UNPADDED, Mask, record, zero_padding
+from layline.transforms.unpad.plan import Plan
+from layline.transforms.unpad.proofs import Prover
+from layline.transforms.unpad.rewriting import apply_plan
+
+__all__ = ["UnpadPass", "zero_padding"]
+
+
+@dataclass(frozen=True)
+class UnpadPass(ModulePass):
+    """Computes only the real positions, wherever the argument `mask` provably hides the others.
+
+    It first runs the passes of `layline-simplify` up to `layline-recognize`.
+    """
+
+    name = "layline-unpad"
+
+    mask: int | str
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        if (match := re.fullmatch(r"(?:arg)?(\d{1,9})", str(self.mask))) is None:
+            raise LaylineError(f"cannot read the mask '{self.mask}'; write it like 1 or arg1")
+        if all(UNPADDED in function.attributes for function in open_functions(op)):
+            return
+        for step in SimplifyPipeline().passes():
+            step.apply(ctx, op)
+            if isinstance(step, RecognizePass):
+                break
+        functions = open_functions(op)
+        public = [f for f in functions if f.sym_visibility in (None, StringAttr("public"))]
+        for function in public or functions:
+            if UNPADDED not in function.attributes:
+                _unpad(function, Mask.of(function, int(match[1])))
+
+
+def _unpad(function: FuncOp, mask: Mask) -> None:
+    graph = TokenGraph(function, mask)
+    provers = (Prover(graph, reading) for reading in mask.readings())
+    plan = Plan(max(provers, key=lambda prover: prover.evidence))
+    summed = sum(packing.summed is not None for packing in plan.packed.values())
+    remark(
+        function,
+        f"padding is where the mask is {plan.mask.convention.description}: "
+        f"{len(plan.packed) - summed} ops run on packed tokens, and {summed} on each sequence",
+    )
+    record(function, plan.mask, apply_plan(plan))
