@@ -17,6 +17,7 @@ from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.attention import attention_orders
 from layline.targets.cpu.plans.loops import conversion_cycles
 from layline.targets.cpu.plans.products import Product, best_tile, products
+from layline.transforms.expressions import Read
 from layline.transforms.formulas import Access
 from layline.transforms.inlining import COMPUTE_OPS
 from layline.transforms.kernels import outside_values, tied_inits
@@ -54,6 +55,8 @@ class _CpuOffer(Offer):
         self.result = self.formula.stores[0].tensor
         self._links = [] if planner.attention else list(links_of(self.formula))
         roles = [] if planner.attention else list(products(self._placed(self.plain)))
+        # A constant that is broadcast into a single row, as a depthwise filter is, gains nothing.
+        roles = [r for r in roles if r.rows or r.broadcast.read.tensor not in self.constants]
         # A constant costs nothing to pack, so it makes the better vector operand.
         self.roles = [role for role in roles if role.vector.read.tensor in self.constants] or roles
         self.is_anchor = bool(roles or planner.attention)
@@ -71,6 +74,7 @@ class _CpuOffer(Offer):
     def candidates(self, domains: Domains) -> Iterator[Candidate]:
         for chosen in self._combinations(domains):
             layouts = {**self.plain, **chosen}
+            layouts |= self._filters(layouts)
             for value, layout in self._followers(layouts[self.result]).items():
                 if value in self.constants:
                     layouts[value] = layout
@@ -137,6 +141,14 @@ class _CpuOffer(Offer):
         for role in products(self._placed(layouts)) if columns else ():
             if role.column in columns and (tensor := role.vector.read.tensor) in self.constants:
                 yield {tensor: self._packed(role).simplified(shape_of(tensor))}
+
+    def _filters(self, layouts: Mapping[SSAValue, Layout]) -> dict[SSAValue, Layout]:
+        """A constant that a fold reads, such as a depthwise filter, ends as the result does."""
+        if self.is_anchor or not self.formula.folds:
+            return {}
+        order = self._placed(layouts).by_distance(self.formula.stores[0], self.formula.loops)
+        reads = (access for access in self.formula.accesses if isinstance(access, Read))
+        return {r.tensor: self._ending_in(r, order) for r in reads if r.tensor in self.constants}
 
     def _followers(self, layout: Layout) -> dict[SSAValue, Layout]:
         """The layouts in which other tensors are walked as the result is."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+from math import inf, prod
 from typing import NamedTuple
 
 from xdsl.dialects import cf, tensor
@@ -30,6 +32,7 @@ from layline.transforms.expressions import (
 from layline.transforms.formulas import Access, Checked, Fold, Length, Store
 from layline.transforms.indexing import Affine
 
+_UNROLLED_SIZE = 48  # Expressions: enough for a 3x3 window of multiply-adds.
 _FOLD_REGISTERS = 4  # Independent running values, to hide the latency of combining.
 
 
@@ -270,7 +273,8 @@ class Scope:
         across = None if varies else fold_lanes(placed, fold)
         loops = [loop for loop in fold.loops if loop != across]
         combiner = fold.combiner()
-        reads = [e for e in walk(*fold.updates) if isinstance(e, Read)]
+        body = walk(*fold.updates)
+        reads, body_size = [expr for expr in body if isinstance(expr, Read)], len(body)
         if reads and combiner and combiner[0] in IDENTITIES:
             loops = placed.by_distance(max(reads, key=lambda r: len(r.indices)), loops)
         inits = [self.known[init] for init in fold.inits]
@@ -283,11 +287,18 @@ class Scope:
                     return [scope._fold_across(fold, across, totals[0])]
                 return scope._update(fold, totals)
             size = self.frame.size(placed.formula, remaining[0])
-            with self.b.loop(0, size, 1, totals) as trip:
-                inner = scope.inside({remaining[0]: trip.index})
+
+            def step(counter: Index, totals: list[Value]) -> list[Value]:
+                inner = scope.inside({remaining[0]: counter})
                 if across is not None or remaining[1:]:
                     inner.hoist(fold.updates)
-                trip.carried = nest(inner, remaining[1:], trip.carried)
+                return nest(inner, remaining[1:], totals)
+
+            sizes = [placed.formula.static_extent(loop) or inf for loop in remaining]
+            if across is None and prod(sizes) * body_size <= _UNROLLED_SIZE:
+                return reduce(lambda sums, counter: step(counter, sums), range(size), totals)
+            with self.b.loop(0, size, 1, totals) as trip:
+                trip.carried = step(trip.index, trip.carried)
             return trip.carried
 
         results = nest(outer, loops, [outer.spread(init) for init in inits])
