@@ -8,11 +8,18 @@ from layline.errors import LaylineError
 if TYPE_CHECKING:
     from layline.api import Model, compile
     from layline.reading import context, parse
+    from layline.saving import load
 
-__all__ = ["LaylineError", "Model", "compile", "context", "parse"]
+__all__ = ["LaylineError", "Model", "compile", "context", "load", "parse"]
 
 # Loaded on first use, so that the solvers and `layline --help` never pay for xDSL.
-_LAZY = {"Model": "api", "compile": "api", "context": "reading", "parse": "reading"}
+_LAZY = {
+    "Model": "api",
+    "compile": "api",
+    "context": "reading",
+    "load": "saving",
+    "parse": "reading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -21,6 +21,7 @@ DIALECTS = _lazy(
         "layout": "dialects.layout:LayoutDialect",
         "memory": "dialects.memory:Memory",
         "nn": "dialects.nn:NN",
+        "ragged": "dialects.ragged:Ragged",
     }
 )
 
@@ -36,6 +37,17 @@ PASSES = _lazy(
         "layline-set-precision": "transforms.precision:SetPrecisionPass",
         "layline-fuse": "transforms.fuse:FusePass",
         "layline-merge-dims": "transforms.merge_dims:MergeDimsPass",
+        "layline-unpad": "transforms.unpad:UnpadPass",
+        "layline-ragged-simplify": "transforms.ragged.simplify:SimplifySlicesPass",
+        "layline-ragged-choose-storage": "transforms.ragged.storage:ChooseStoragePass",
+        "layline-ragged-fuse-storage": "transforms.ragged.storage_fusion:FuseStoragePass",
+        "layline-ragged-fuse-loops": "transforms.ragged.loop_fusion:FuseLoopsPass",
+        "layline-ragged-pad-loops": "transforms.ragged.padding:PadLoopsPass",
+        "layline-ragged-split": "transforms.ragged.padding:SplitPass",
+        "layline-ragged-fuse-horizontally": "transforms.ragged.threads:FuseHorizontallyPass",
+        "layline-ragged-balance": "transforms.ragged.threads:BalancePass",
+        "layline-ragged-prelude": "transforms.ragged.prelude:PreludePass",
+        "layline-ragged": "transforms.ragged.pipeline:RaggedPipeline",
         "layline-assign-layouts": "transforms.assign_layouts:AssignLayoutsPass",
         "layline-bufferize": "transforms.bufferize:BufferizePass",
         "layline-plan-memory": "transforms.plan_memory:PlanMemoryPass",

@@ -30,7 +30,7 @@ from layline.transforms.kernels import outside_values
 from layline.transforms.nests import Nest
 from layline.transforms.scalar_regions import Check
 
-PURE_DIALECTS = ("arith.", "math.", "tensor.", "linalg.", "nn.")
+PURE_DIALECTS = ("arith.", "math.", "tensor.", "linalg.", "nn.", "ragged.")
 WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")
 FLOAT_CASTS = ("arith.extf", "arith.truncf")
 

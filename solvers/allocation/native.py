@@ -38,10 +38,10 @@ def load(entry: Callable[[Any, int], int], state: type) -> Callable[[int, int], 
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(opt=3, jit=True)
 
-    key = hashlib.sha256(f"{llvmlite.__version__} {machine.triple}".encode())
-    for folder in sorted({Path(inspect.getfile(function)).parent for function in _kernels}):
-        for source in sorted(folder.glob("*.py")):
-            key.update(source.read_bytes())
+    name = f"{entry.__module__}.{entry.__name__}"
+    key = hashlib.sha256(f"{name} {llvmlite.__version__} {machine.triple}".encode())
+    for source in sorted(Path(inspect.getfile(entry)).parent.glob("*.py")):
+        key.update(source.read_bytes())
     cache = os.environ.get("LAYLINE_CACHE_DIR") or platformdirs.user_cache_dir("layline")
     path = Path(cache, f"allocation-{key.hexdigest()[:32]}.o")
     code = _read_intact(path)

@@ -87,6 +87,9 @@ class _CpuOffer(Offer):
             )
             yield Candidate(options[best], cycles, missed)
 
+    def cost(self, layouts: Mapping[SSAValue, Layout]) -> float:
+        return self.planner.plan(layouts).cycles
+
     def _placed(self, layouts: Mapping[SSAValue, Layout]) -> Placed:
         return Placed(self.formula, layouts, self.planner.machine, self.planner.size_of)
 
