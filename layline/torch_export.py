@@ -20,7 +20,7 @@ from xdsl.dialects.builtin import ModuleOp
 from layline.dialects.diagnostics import error_at
 from layline.errors import LaylineError
 from layline.parser.pytorch import guards
-from layline.parser.pytorch.locations import Locations
+from layline.parser.pytorch.locations import LineRecorder, Locations
 from layline.parser.pytorch.program import functional
 from layline.parser.pytorch.sizes import Size, expression_of, plain
 from layline.torch_inputs import Inputs
@@ -132,7 +132,8 @@ class _Flat(torch.nn.Module):
         parameters = inspect.signature(self.module.forward).parameters
         if "use_cache" in list(parameters)[len(args) :] and "past_key_values" not in kwargs:
             kwargs = {"use_cache": False, **kwargs}
-        outputs, spec = pytree.tree_flatten(self.module(*args, **kwargs))
+        with LineRecorder(inspect.currentframe()):
+            outputs, spec = pytree.tree_flatten(self.module(*args, **kwargs))
         self.record_spec(spec)
         return outputs
 

@@ -100,7 +100,9 @@ class Calls:
                 tracer.remember(fake, value)
         self._depth += 1
         try:
-            with self._mode, enable_python_dispatcher(), tracer:
+            # With oneDNN on, some ops decompose into calls of that library.
+            without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+            with without_onednn, self._mode, enable_python_dispatcher(), tracer:
                 result = function(*fakes[0], **fakes[1])
         finally:
             self._depth -= 1

@@ -34,6 +34,19 @@ def _index_select(b: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor:
     return _gather(b, x, dim, index.along(x.axis(dim), b.result.shape))
 
 
+@lowers("diagonal diagonal_copy")
+def _diagonal(b: Builder, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+    shifts = {x.axis(first): max(-offset, 0), x.axis(second): max(offset, 0)}
+
+    def element(at: Body) -> Scalar:
+        others, step = iter(range(x.rank)), at.position(x.rank - 2)
+        return at.gather(
+            x, [step + shifts[n] if n in shifts else next(others) for n in range(x.rank)]
+        )
+
+    return b.compute(b.result.shape, element)
+
+
 @lowers("flip prims.rev")
 def _flip(b: Builder, x: Tensor, dims: Sequence[int]) -> Tensor:
     return flipped(b, x, [x.axis(dim) for dim in dims])

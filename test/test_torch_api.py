@@ -1,0 +1,370 @@
+"""`layline.compile` on PyTorch modules, and the `torch.compile` backend."""
+
+import gc
+import inspect
+import subprocess
+import sys
+import weakref
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import layline
+from layline import LaylineError, api
+from layline.cli import main
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+assert_close = torch.testing.assert_close
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+def module_of(forward, **members):
+    module = type("Model", (nn.Module,), {"forward": forward})()
+    for name, member in members.items():
+        is_buffer = isinstance(member, torch.Tensor) and not isinstance(member, nn.Parameter)
+        module.register_buffer(name, member) if is_buffer else setattr(module, name, member)
+    return module
+
+
+def compiled(module, *examples, target="reference", **options):
+    return layline.compile(module, example_inputs=examples, target=target, **options)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(6, 40), nn.GELU(), nn.Linear(40, 3))
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+def test_sizes_of_one_are_dynamic_too(target):
+    module = mlp()
+    model = compiled(module, torch.randn(1, 1, 6), target=target)
+    for shape in [(1, 1, 6), (5, 1, 6), (3, 7, 6)]:
+        x = torch.randn(shape)
+        assert_close(model(x), module(x))
+    strided = torch.randn(6, 4, 2).permute(2, 1, 0)
+    assert_close(model(strided), module(strided))
+
+
+def test_static_sizes_are_checked():
+    model = compiled(mlp(), torch.randn(2, 3, 6), dynamic={"input": [1]})
+    assert model(torch.randn(2, 9, 6)).shape == (2, 9, 3)
+    with pytest.raises(LaylineError, match=r"input has shape \(4, 3, 6\); expected \(2, any, 6\)"):
+        model(torch.randn(4, 3, 6))
+    with pytest.raises(LaylineError, match=r"expected \(2, 6\)"):
+        compiled(mlp(), torch.randn(2, 6), dynamic=False)(torch.randn(3, 6))
+
+
+def test_image_sizes_are_dynamic_on_request():
+    module, x = nn.Conv2d(3, 4, 3, stride=2), torch.randn(2, 3, 12, 9)
+    with pytest.raises(LaylineError, match=r"expected \(any, 3, 8, 8\)"):
+        compiled(module, torch.randn(1, 3, 8, 8))(x)
+    assert_close(compiled(module, torch.randn(1, 3, 8, 8), dynamic=True)(x), module(x))
+
+
+Pair = namedtuple("Pair", "low high")
+
+
+def test_calls_keep_the_structure_of_arguments_and_results():
+    def forward(self, x, extras, scale=1.0, mask=None):
+        y = (x + extras["shift"][0]) * scale * mask
+        return {"pair": Pair(y.min(), y.max()), "rows": len(x.shape) * x.shape[0], "no": None}
+
+    module = module_of(forward)
+    x, extras, mask = torch.randn(3, 4), {"shift": [torch.randn(3, 4)]}, torch.rand(3, 4)
+    example = {"mask": mask, "scale": 2.0, "x": x, "extras": extras}
+    model = layline.compile(module, example_inputs=example, target="reference")
+    for result in (model(**example), model(x, extras, 2.0, mask), model(x, extras, 2.0, mask=mask)):
+        assert_close(result, module(**example))
+        assert isinstance(result["pair"], Pair)
+    with pytest.raises(LaylineError, match=r"compiled for scale=2\.0, but got 3\.0"):
+        model(x, extras, 3.0, mask)
+    with pytest.raises(LaylineError, match=r"to take \(x, extras, scale, mask\), but got \(x\)"):
+        model(x)
+    with pytest.raises(LaylineError, match="not nested like the example"):
+        model(x, {"shift": x}, 2.0, mask)
+
+
+def test_one_tensor_given_twice_is_two_inputs():
+    x, y = torch.randn(2, 3, 4)
+    assert_close(compiled(module_of(lambda self, a, b: a - b), x, x)(x, y), x - y)
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        (torch.zeros(2, 6).double(), "input has dtype torch.float64; expected torch.float32"),
+        (torch.zeros(6), r"input has shape \(6,\)"),
+        (torch.zeros(0, 6), r"needs input.shape\[0\] >= 1"),
+        ("text", "input must be a tensor, not a str"),
+        (torch.zeros(2, 6, requires_grad=True), "input requires grad"),
+    ],
+)
+def test_a_bad_argument_is_named(argument, message):
+    with pytest.raises(LaylineError, match=message):
+        compiled(mlp(), torch.randn(2, 6), target="cpu")(argument)
+
+
+def test_no_gradient_is_needed_under_no_grad():
+    module, x = mlp(), torch.randn(2, 6, requires_grad=True)
+    with torch.inference_mode():
+        model = compiled(module, x)
+    with torch.no_grad():
+        assert_close(model(x), module(x))
+
+
+def test_an_assumption_about_sizes_is_checked():
+    module = module_of(lambda self, x: x + 1 if x.shape[0] > 4 else x - 1)
+    model = compiled(module, torch.randn(6, 2), target="cpu")
+    assert_close(model(torch.zeros(5, 2)), torch.ones(5, 2))
+    with pytest.raises(LaylineError, match=r"needs x.shape\[0\] > 4"):
+        model(torch.zeros(4, 2))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda self, x: x * 2 if x.shape[0] == 1 else x * 3, lambda self, x: (x * 2).squeeze(0)],
+)
+def test_a_model_that_differs_at_size_one_is_never_run_wrongly(forward):
+    module, one, many = module_of(forward), torch.ones(1, 2), torch.ones(3, 2)
+    for example, other in [(one, many), (many, one)]:
+        model = compiled(module, example * 0)
+        assert_close(model(example), module(example))
+        with pytest.raises(LaylineError, match="shape"):
+            model(other)
+
+
+def test_a_shortcut_for_size_one_needs_no_check():
+    module = module_of(lambda self, x: x if x.shape[1] == 1 else x.cumsum(1))
+    x = torch.randn(2, 1)
+    assert_close(compiled(module, torch.randn(2, 5))(x), x)
+
+
+def test_an_index_out_of_range_is_an_error():
+    model = compiled(nn.Embedding(10, 4), torch.tensor([[1, 2]]), target="cpu")
+    for index in (10, -1):
+        with pytest.raises(LaylineError, match="range|bounds"):
+            model(torch.tensor([[index]]))
+
+
+@pytest.mark.parametrize("target", ["cpu", "reference"])
+@pytest.mark.parametrize("width", [8, 2100])
+def test_weights_are_a_snapshot(target, width):
+    module, x = nn.Linear(width, width), torch.randn(2, width)
+    model, expected = compiled(module, x, target=target), module(x).detach()
+    with torch.no_grad():
+        module.weight.zero_()
+        module.bias.zero_()
+    weight = weakref.ref(module.weight)
+    del module
+    gc.collect()
+    assert weight() is None
+    assert_close(model(x), expected)
+
+
+def test_tied_weights_are_one_constant(tmp_path):
+    module = nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 30, bias=False))
+    module[1].weight = module[0].weight
+    compiled(module, torch.tensor([[1, 2]]), save_mlir=tmp_path / "tied.mlir")
+    assert (tmp_path / "tied.mlir").read_text().count("dense_resource") == 1
+
+
+def test_weights_can_be_replaced():
+    with torch.device("meta"):
+        module = nn.Linear(4, 2, bias=False)
+    x, weight = torch.randn(3, 4), torch.randn(2, 4)
+    model = compiled(module.to_empty(device="cpu"), x, weights={"weight": weight.numpy()})
+    assert_close(model(x), x @ weight.T)
+    with pytest.raises(LaylineError, match="'bias' names no parameter"):
+        compiled(module, x, weights={"bias": weight})
+    with pytest.raises(LaylineError, match=r"is float32 \(4, 2\); expected float32 \(2, 4\)"):
+        compiled(module, x, weights={"weight": weight.T})
+
+
+def test_saved_ir_runs_from_the_command_line(tmp_path):
+    module, x = nn.Linear(700, 600), torch.randn(5, 700)
+    compiled(module, x[:1], save_mlir=tmp_path / "model.mlir")
+    np.savez(tmp_path / "case.npz", arg0=x.numpy(), out0=module(x).detach().numpy())
+    assert not main(
+        ["run", f"{tmp_path}/model.mlir", "--inputs", f"{tmp_path}/case.npz", "--check"]
+    )
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_an_exported_program_keeps_its_ranges_and_guards(saved, tmp_path):
+    def forward(self, x, *, y):
+        return self.layer(x) + y[::2] if x.shape[1] % 2 == 0 else x
+
+    module, Dim = module_of(forward, layer=nn.ReLU()), torch.export.Dim
+    rows = Dim("rows", max=8)
+    shapes = {"x": {0: rows, 1: Dim.AUTO}, "y": {0: 2 * rows}}
+    example = (torch.randn(3, 4),), {"y": torch.randn(6, 1)}
+    program = torch.export.export(module, *example, dynamic_shapes=shapes)
+    if saved:
+        torch.export.save(program, tmp_path / "model.pt2")
+        program = torch.export.load(tmp_path / "model.pt2")
+    model = layline.compile(program, target="reference")
+    x, y = torch.randn(5, 6), torch.randn(10, 1)
+    assert_close(model(x, y=y), module(x, y=y))
+    for bad_x, bad_y in [((9, 6), 18), ((5, 6), 11), ((5, 7), 10)]:
+        with pytest.raises(LaylineError, match="the model needs"):
+            model(torch.randn(bad_x), y=torch.randn(bad_y, 1))
+
+
+def test_a_program_in_core_aten_compiles():
+    attention = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.GroupNorm(2, 4)
+    module, x = nn.Sequential(*layers, nn.Flatten(2), attention).eval(), torch.randn(2, 2, 10, 6)
+    program = torch.export.export(module, (x,)).run_decompositions()
+    assert_close(layline.compile(program)(x), module(x))
+
+
+def test_a_written_buffer_becomes_state():
+    def forward(self, x):
+        self.total += x.sum(0)
+        return self.total * 2
+
+    module = module_of(forward, total=torch.ones(3))
+    model = compiled(module, torch.ones(2, 3), target="cpu")
+    assert_close(model(torch.ones(2, 3)), torch.full((3,), 6.0))
+    assert_close(model(torch.ones(1, 3)), torch.full((3,), 8.0))
+    assert model.state["total"].tolist() == [4, 4, 4]
+    assert module.total.tolist() == [1, 1, 1]
+
+
+def test_a_written_input_must_be_state():
+    def forward(self, cache, x):
+        cache[1:] += x
+        return cache.sum()
+
+    module, example = module_of(forward), (torch.ones(3), torch.ones(2))
+    with pytest.raises(LaylineError, match="writes to its input cache"):
+        compiled(module, *example)
+    model = compiled(module, *example, state=["cache"])
+    assert [model(torch.ones(2)).item(), model(x=torch.ones(2)).item()] == [5, 7]
+    assert example[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(4)])
+def test_training_mode_is_refused_where_it_matters(layer):
+    with pytest.raises(LaylineError, match=r"training mode.*\.eval\(\)"):
+        compiled(layer, torch.randn(3, 4))
+
+
+def spectrum(x):
+    return torch.sort(x).values
+
+
+@pytest.mark.parametrize("through_dynamo", [False, True])
+def test_an_unsupported_op_is_named_with_its_line(through_dynamo):
+    module, x = module_of(lambda self, x: spectrum(x + 1)), torch.randn(2, 4)
+    with pytest.raises(LaylineError, match=r"unsupported op 'aten\.sort") as caught:
+        torch.compile(module, backend="layline")(x) if through_dynamo else compiled(module, x)
+    place = caught.value.location
+    assert (place.file, place.line) == (__file__, inspect.getsourcelines(spectrum)[1] + 1)
+    assert "torch.sort(x)" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda self, x: x if x.sum() > 0 else -x, "branches on a tensor's values"),
+        (lambda self, x: x[x > 0], "depend on a tensor's values"),
+        (lambda self, x: x + torch.rand_like(x), "random"),
+        (lambda self, x: torch.fft.fft(x), "complex64|fft"),
+        (lambda self, x: x @ x, "cannot trace the model"),
+    ],
+)
+def test_what_cannot_be_compiled_is_refused_at_its_line(forward, message):
+    with pytest.raises(LaylineError, match=message) as caught:
+        compiled(module_of(forward), torch.randn(2, 4))
+    assert caught.value.location[:2] == (__file__, forward.__code__.co_firstlineno)
+
+
+def test_mistakes_in_options_are_named():
+    with pytest.raises(LaylineError, match="needs example_inputs"):
+        layline.compile(mlp())
+    with pytest.raises(LaylineError, match="do not fit Sequential.forward"):
+        compiled(mlp(), torch.zeros(6), torch.zeros(6))
+    with pytest.raises(LaylineError, match="'x' names no input; the inputs are input"):
+        compiled(mlp(), torch.zeros(6), dynamic={"x": [0]})
+
+
+def test_compiling_ir_never_imports_torch():
+    text = "func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> { return %x : tensor<2xf32> }"
+    script = f"import sys, layline; layline.compile({text!r}); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    models, original = [], api.compile
+
+    def recording(*args, **kwargs):
+        models.append(original(*args, **kwargs))
+        return models[-1]
+
+    monkeypatch.setattr(api, "compile", recording)
+    return models
+
+
+@torch.no_grad()
+def test_backend_compiles_dynamic_sizes_once(compilations):
+    module = module_of(
+        lambda self, x, n: self.mlp(x).view(x.shape[0] * 3) * n * self.scale, mlp=mlp(), scale=0.5
+    )
+    model = torch.compile(module, backend="layline", dynamic=True, options={"target": "reference"})
+    for rows in (4, 7, 9):
+        x = torch.randn(rows, 6)
+        assert_close(model(x, rows + 20), module(x, rows + 20))
+    assert [each.target for each in compilations] == ["reference"]
+    module.scale = 0.25
+    assert_close(model(x, 1), module(x, 1))
+
+
+@torch.no_grad()
+def test_backend_sees_changed_weights(compilations):
+    module, x = nn.Sequential(mlp(), nn.BatchNorm1d(3)).eval(), torch.randn(4, 6)
+    model, layer = torch.compile(module, backend="layline"), module[0][0]
+    changes = [
+        lambda: None,
+        lambda: layer.weight.mul_(2),
+        lambda: setattr(layer.weight, "data", torch.randn(40, 6)),
+        lambda: setattr(layer, "bias", nn.Parameter(torch.randn(40))),
+        lambda: module[1].running_mean.add_(1),
+        lambda: module[0].load_state_dict(mlp().state_dict()),
+    ]
+    for count, change in enumerate(changes, 1):
+        change()
+        for _ in range(2):
+            assert_close(model(x), module(x))
+        assert len(compilations) == count
+
+
+def test_backend_refuses_gradients_across_graph_breaks():
+    def forward(self, x):
+        hidden = self.first(x)
+        torch._dynamo.graph_break()
+        return self.second(hidden)
+
+    module, x = module_of(forward, first=mlp(), second=nn.Linear(3, 2)), torch.randn(4, 6)
+    model = torch.compile(module, backend="layline", options={"target": "reference"})
+    assert_close(model(x), module(x))
+    with pytest.raises(LaylineError, match="no gradients"):
+        model(x).sum().backward()
+    with pytest.raises(LaylineError, match="an input requires grad"):
+        model(x.requires_grad_())
+
+
+def test_backend_refuses_unknown_options_and_written_buffers():
+    with pytest.raises(Exception, match="unknown option 'speed'"):
+        torch.compile(mlp(), backend="layline", options={"speed": 11})(torch.zeros(6))
+    counter = module_of(lambda self, x: x + self.count.add_(1), count=torch.zeros(1))
+    with pytest.raises(LaylineError, match="writes to a parameter or buffer"):
+        torch.compile(counter, backend="layline")(torch.zeros(6))
