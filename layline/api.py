@@ -13,10 +13,12 @@ from xdsl.dialects.func import FuncOp
 from xdsl.traits import SymbolTable
 
 from layline.arguments import (
+    Arg,
     ArgList,
     BorrowedWeights,
     ShapeSource,
     WeightSource,
+    read_number,
     read_numbers,
     read_shapes,
     read_weights,
@@ -34,12 +36,14 @@ from layline.transforms.state import State
 from layline.transforms.stored_arguments import state_results
 from layline.transforms.symbols import find_entry, isolate_entry
 from layline.transforms.target import Executable, Options, Target, find_target
+from layline.transforms.unpad import UnpadPass
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
     from layline.torch_export import Dynamic
+    from layline.torch_model import Convention
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | ModuleOp
@@ -50,31 +54,47 @@ PRECISIONS = ("f32", "bf16")
 class Model:
     """A compiled model. Call it with NumPy arrays; it returns one, or a tuple of several."""
 
-    __slots__ = ("__call__", "__weakref__", "_executable", "entry", "module", "state", "target")
+    __slots__ = ("__call__", "__dict__", "__weakref__")
 
     # A slot rather than a method, so that a call reaches native code without a Python frame.
     __call__: Callable[..., Any]
 
-    def __init__(self, executable: Executable, module: ModuleOp, entry: str, target: str) -> None:
+    def __init__(
+        self, executable: Executable, module: ModuleOp, entry: str, target: str, options: Options
+    ) -> None:
         self.__call__ = getattr(executable, "fast_call", executable)
         self._executable = executable
         self.module = module
         """The IR that the target loaded."""
         self.entry = entry
         self.target = target
+        self.options = options
+        self.convention: Convention | None = None
+        """How a model made from PyTorch takes and returns tensors."""
+        function = SymbolTable.lookup_symbol(module, entry)
+        count = function.attributes.get("layout.conversions") if function else None
+        self._conversions = count.value.data if isinstance(count, IntegerAttr) else 0
         self.state = State({}) if executable.state is None else executable.state
         """The arguments that the model keeps between calls."""
 
     def statistics(self) -> dict[str, float]:
         """`conversions` between layouts, and the latest run's `peak_bytes` and any `cycles`."""
-        function = SymbolTable.lookup_symbol(self.module, self.entry)
-        count = function.attributes.get("layout.conversions") if function else None
-        conversions = count.value.data if isinstance(count, IntegerAttr) else 0
-        return {"conversions": conversions, **self._executable.statistics()}
+        return {"conversions": self._conversions, **self._executable.statistics()}
 
     def working_dtypes(self) -> Sequence[np.dtype]:
         """Number formats that the target computes in, beyond the model's own."""
         return self._executable.working_dtypes()
+
+    def save(self, path: PathLike) -> None:
+        """Writes the model, with its weights and present state, for `layline.load`."""
+        from layline import saving
+
+        saving.save(self, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from layline import saving
+
+        return saving.from_bytes, (saving.to_bytes(self),)
 
     def __repr__(self) -> str:
         return f"<layline.Model @{self.entry} on {self.target}>"
@@ -114,6 +134,7 @@ def compile(
     trace: PathLike | None = None,
     resident: ArgList = (),
     state: StateSource = (),
+    mask: Arg | None = None,
     dynamic: "Dynamic" = None,
     save_mlir: PathLike | None = None,
 ) -> Model:
@@ -142,6 +163,8 @@ def compile(
         resident: Arguments that already sit in the device's memory.
         state: Arguments that the model keeps, and that results update: see `Model.state`. A call
             neither takes those arguments nor returns those results.
+        mask: The argument that is a padding mask. Only real positions are computed, wherever
+            that is provably safe, and results hold zeros at padded ones.
         dynamic: Which sizes of a module's inputs may differ from the example's: all, none, or
             the axes listed for each input. By default, all but those within an image.
         save_mlir: A file to receive the model as it was read, before any pass.
@@ -168,6 +191,7 @@ def compile(
             module, function = imported.module, find_entry(imported.module, entry)
             weights, state, example_inputs = None, (), None
             resident = imported.numbers(resident)
+            mask = None if mask is None else imported.inputs.number_of(mask)
         elif dynamic is not None:
             raise LaylineError("dynamic applies only to a torch.nn.Module")
         else:
@@ -183,7 +207,10 @@ def compile(
         on_device = read_numbers(signature, resident)
         if save_mlir is not None:
             save(module, save_mlir)
-        built = build(module, function, target, options, values, typical, on_device, progress)
+        padding = read_number(signature, mask)
+        built = build(
+            module, function, target, options, values, typical, on_device, padding, progress
+        )
         if imported:
             imported.adapt(built)
         return built
@@ -251,6 +278,7 @@ def build(
     weights: Mapping[int, Any],
     shapes: Mapping[int, Sequence[int]],
     resident: Collection[int],
+    mask: int | None = None,
     progress: Callable[[str], None] = lambda step: None,
 ) -> Model:
     """Lowers and loads a module from `read_model`. Arguments are numbered before binding."""
@@ -258,6 +286,8 @@ def build(
     free = free_arguments(signature, weights)
     if bound := sorted(weights.keys() & set(resident)):
         raise LaylineError(f"arg{bound[0]} cannot be both a weight and resident")
+    if mask is not None and mask in weights:
+        raise LaylineError(f"arg{mask} cannot be both a weight and the mask")
     typical = tuple(
         f"arg{position}={'x'.join(map(str, shapes[number]))}"
         for position, number in enumerate(free)
@@ -269,7 +299,8 @@ def build(
     borrowed = BorrowedWeights(signature, weights)
     bind_weights(function, borrowed.weights)
     pass_context = context()
-    for step in back_end.passes(options):
+    unpad = () if mask is None else (UnpadPass(free.index(mask)),)
+    for step in (*unpad, *back_end.passes(options)):
         progress(step.name.removeprefix("layline-"))
         step.apply(pass_context, module)
     progress("generating code")
@@ -279,4 +310,4 @@ def build(
     elif keeps_state:
         raise LaylineError(f"target '{target}' does not take --state")
     borrowed.give_back()
-    return Model(executable, module, name, target)
+    return Model(executable, module, name, target, options)

@@ -46,6 +46,10 @@ def numbered(
     return result
 
 
+def read_number(signature: Signature, argument: Arg | None) -> int | None:
+    return None if argument is None else next(iter(numbered(signature, [(argument, None)])))
+
+
 def read_numbers(signature: Signature, arguments: ArgList | None) -> list[int]:
     """The numbers of the arguments in a list, or in a string such as `arg1,2`."""
     if isinstance(arguments, Arg):

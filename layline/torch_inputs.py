@@ -96,6 +96,10 @@ class Inputs:
         return Inputs(parameters, (), named, varying)
 
     @property
+    def parameters(self) -> Sequence[str]:
+        return self._parameters
+
+    @property
     def are_leading(self) -> bool:
         """Whether a call with one positional tensor for each input matches the example."""
         leading = list(self._named([None] * len(self.names), {}))

@@ -35,6 +35,20 @@ class _Port(NamedTuple):
     shape: Sequence[int]
 
 
+class Convention(NamedTuple):
+    """How a compiled model takes and returns tensors. torch_saving.py stores it."""
+
+    inputs: Inputs
+    ports: Sequence[tuple[Any, ...]]
+    outputs: Sequence[Any]
+    output_spec: TreeSpec
+
+    def apply(self, model: "Model") -> None:
+        ports = [_Port(*port) for port in self.ports]
+        model.__call__ = _caller(model.__call__, self.inputs, ports, self.outputs, self.output_spec)
+        model.convention = self
+
+
 class TorchModel:
     def __init__(
         self,
@@ -119,7 +133,7 @@ class TorchModel:
             for n in free
         ]
         inputs = self.inputs.for_calls(free)
-        model.__call__ = _caller(model.__call__, inputs, ports, self._outputs, self._output_spec)
+        Convention(inputs, ports, self._outputs, self._output_spec).apply(model)
 
 
 def _listed(keys: Any) -> Iterable[Arg]:

@@ -15,6 +15,7 @@ from layline import api
 from layline.arguments import (
     parameter_of,
     read_named_arrays,
+    read_number,
     read_numbers,
     read_shapes,
     read_weights,
@@ -31,6 +32,8 @@ from layline.targets.common.signature import Signature
 from layline.targets.common.stored import logical_signature
 from layline.transforms.evaluator.interpreter import format_shape
 from layline.transforms.stored_arguments import state_results
+from layline.transforms.symbols import find_entry
+from layline.transforms.unpad import zero_padding
 
 Arrays = Sequence[np.ndarray]
 
@@ -58,6 +61,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="a typical shape of a dynamic argument, for costs and seeded inputs; repeatable",
     )
     add("--precision", choices=api.PRECISIONS, help="of products (default: the model's own)")
+    add("--mask", metavar="ARG", help="the padding mask: compute only the real positions")
     add("--resident", metavar="ARG,...", help="arguments already in the device's memory")
     add("--state", metavar="ARG[=outN],...", help="arguments that results update in place")
     add("--dump-problem", metavar="FILE", help="write the layout problem, for `layline solve`")
@@ -212,7 +216,8 @@ def run(args: argparse.Namespace) -> int:
             shapes = {number: x.shape for number, x in zip(free, inputs, strict=True)} | shapes
         original = module.clone() if args.check else module
         resident = read_numbers(signature, args.resident)
-        model = api.build(module, function, args.target, options, weights, shapes, resident)
+        mask = read_number(signature, args.mask)
+        model = api.build(module, function, args.target, options, weights, shapes, resident, mask)
     compile_seconds = time.perf_counter() - started
     inputs, results, run_seconds = (
         _first_accepted(model, free, candidates)
@@ -239,6 +244,9 @@ def run(args: argparse.Namespace) -> int:
                 original, target="reference", entry=model.entry, weights=weights
             )
             expected = dict(enumerate(_run_once(reference, free, inputs).results))
+        if mask is not None:
+            lowered, given = find_entry(model.module, model.entry), inputs[free.index(mask)]
+            expected = {n: zero_padding(lowered, given, n, x) for n, x in expected.items()}
         tolerance = (
             _default_tolerance(original, model) if args.tolerance is None else args.tolerance
         )
