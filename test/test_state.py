@@ -15,20 +15,20 @@ from layline.reading import to_text
 from layline.solvers.layout import STRATEGIES
 
 CACHE = """
-func.func @main(%q: tensor<?x16xf32>, %keys: tensor<256x16xf32>, %k: tensor<?x16xf32>, %at: index)
-    -> (tensor<256x16xf32>, tensor<?x16xf32>) {
-  %c0 = arith.constant 0 : index
-  %n = tensor.dim %k, %c0 : tensor<?x16xf32>
-  %new = tensor.insert_slice %k into %keys[%at, 0] [%n, 16] [1, 1]
-    : tensor<?x16xf32> into tensor<256x16xf32>
+func.func @main(%q: tensor<?x16xf32>, %keys: tensor<16x256xf32>, %k: tensor<16x?xf32>, %at: index)
+    -> (tensor<16x256xf32>, tensor<?x16xf32>) {
+  %c1 = arith.constant 1 : index
+  %n = tensor.dim %k, %c1 : tensor<16x?xf32>
+  %new = tensor.insert_slice %k into %keys[0, %at] [16, %n] [1, 1]
+    : tensor<16x?xf32> into tensor<16x256xf32>
   %values = arith.constant dense<VALUES> : tensor<256x16xf32>
   %o = nn.attention %q, %new, %values maps [
-      affine_map<(i, j, d, e) -> (i, d)>, affine_map<(i, j, d, e) -> (j, d)>,
+      affine_map<(i, j, d, e) -> (i, d)>, affine_map<(i, j, d, e) -> (d, j)>,
       affine_map<(i, j, d, e) -> (j, e)>, affine_map<(i, j, d, e) -> (i, e)>] {
   ^bb0(%score: f32):
     nn.yield %score : f32
-  } : tensor<?x16xf32>, tensor<256x16xf32>, tensor<256x16xf32> -> tensor<?x16xf32>
-  return %new, %o : tensor<256x16xf32>, tensor<?x16xf32>
+  } : tensor<?x16xf32>, tensor<16x256xf32>, tensor<256x16xf32> -> tensor<?x16xf32>
+  return %new, %o : tensor<16x256xf32>, tensor<?x16xf32>
 }
 """.replace("VALUES", str((np.arange(4096.0) % 7).reshape(256, 16).tolist()))
 
@@ -51,11 +51,11 @@ ONES = np.ones(4, np.float32)
 
 
 def follow_cache(model):
-    rng, keys, at = np.random.default_rng(0), np.zeros((256, 16), np.float32), 0
+    rng, keys, at = np.random.default_rng(0), np.zeros((16, 256), np.float32), 0
     for count in (5, 1, 20):
         q, k = rng.standard_normal((2, count, 16), np.float32)
-        keys, expected = evaluate(CACHE, [q, keys, k, at])
-        assert_close(model(q, k, at), expected)
+        keys, expected = evaluate(CACHE, [q, keys, k.T, at])
+        assert_close(model(q, k.T, at), expected)
         at += count
     assert np.array_equal(model.state[1], keys)
 
@@ -66,7 +66,7 @@ def test_a_cache_follows_the_plain_function(strategy):
 
 
 def test_a_cache_takes_its_readers_layout_and_is_never_copied():
-    model = layline.compile(CACHE, state="arg1", shapes={0: (1, 16), 2: (1, 16)})
+    model = layline.compile(CACHE, state="arg1", shapes={0: (1, 16), 2: (16, 1)})
     assert not model.state.layout(1).is_row_major
     launches = [op for op in model.module.walk() if isinstance(op, memory.LaunchOp)]
     assert len(launches) == 2
@@ -78,7 +78,7 @@ def test_a_cache_takes_its_readers_layout_and_is_never_copied():
 @pytest.mark.parametrize("stages", range(5))
 def test_state_survives_printing(target, stages):
     marked = CACHE.replace(
-        "%keys: tensor<256x16xf32>", "%keys: tensor<256x16xf32> {layout.state = 0}"
+        "%keys: tensor<16x256xf32>", "%keys: tensor<16x256xf32> {layout.state = 0}"
     )
     passes = ["layline-simplify", "layline-assign-layouts", "layline-bufferize", "layline-to-cpu"]
     follow_cache(layline.compile(to_text(apply_passes(marked, passes[:stages])), target=target))
@@ -129,7 +129,7 @@ def test_a_write_out_of_range_is_refused():
     model = layline.compile(CACHE, state=1)
     rows = np.ones((2, 16), np.float32)
     with pytest.raises(layline.LaylineError):
-        model(rows, rows, 255)
+        model(rows, rows.T, 255)
     assert not model.state[1].any()
 
 

@@ -43,6 +43,10 @@ class Offer(ABC):
         """Must include one in which every tensor in the domains is row-major, if the op can run
         that way. The domains hold the op's tensors other than constants."""
 
+    def cost(self, layouts: Mapping[SSAValue, Layout]) -> float | None:
+        """That of a candidate with a constant in another op's layout, so that they share it."""
+        return None
+
 
 class LayoutCosts(ABC):
     """Costs are in any one unit, and are rounded to whole numbers."""

@@ -47,6 +47,8 @@ class Kind:
     wishes: list[tuple[int, Layout]] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     is_anchor: bool = False
+    cost: Callable[[Sequence[Layout]], float | None] = lambda layouts: None
+    """Of layouts that no choice lists, if the op can run in them."""
 
 
 class Node(NamedTuple):
@@ -179,4 +181,8 @@ def _offered(op: Operation, values: Sequence[SSAValue], offer: Offer) -> Kind:
     ]
     links += [Link(*pair, lambda layout: layout) for tie in ties for pair in (tie, tie[::-1])]
     wishes = [(place[v], layout) for v, layouts in offer.wishes().items() for layout in layouts]
-    return Kind(choices, wishes, links, offer.is_anchor)
+
+    def cost(layouts: Sequence[Layout]) -> float | None:
+        return offer.cost(dict(zip(values, layouts, strict=True)))
+
+    return Kind(choices, wishes, links, offer.is_anchor, cost)

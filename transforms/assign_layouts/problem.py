@@ -14,6 +14,7 @@ from layline.dialects.tensor_types import is_tensor
 from layline.solvers.layout import ProblemBuilder, Row
 from layline.transforms.assign_layouts.domains import find_domains
 from layline.transforms.assign_layouts.nodes import Choice, Domain, Node, Nodes
+from layline.transforms.assign_layouts.sharing import share_constants
 from layline.transforms.layout_costs import LayoutCosts
 from layline.transforms.stored_arguments import RESHAPES, state_results, stored_types, versions_of
 from layline.transforms.typical_sizes import TypicalSizes
@@ -113,9 +114,11 @@ class FunctionProblem:
 
     def layouts(self, rows: Sequence[int]) -> dict[Operation, dict[SSAValue, Layout]]:
         """What a solution means for each op."""
+        chosen = [choices[row] for choices, row in zip(self._choices, rows, strict=False)]
+        share_constants(self._nodes, chosen)
         return {
-            node.op: dict(zip(node.values, choices[row].layouts, strict=True))
-            for node, choices, row in zip(self._nodes, self._choices, rows, strict=False)
+            node.op: dict(zip(node.values, choice.layouts, strict=True))
+            for node, choice in zip(self._nodes, chosen, strict=True)
         }
 
     def argument_layouts(self, rows: Sequence[int]) -> dict[int, Layout]:
