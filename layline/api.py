@@ -251,17 +251,21 @@ def make_options(
         raise LaylineError(f"unknown layout strategy '{layout}'; choose {', '.join(STRATEGIES)}")
     if precision not in (None, *PRECISIONS):
         raise LaylineError(f"unknown precision '{precision}'; choose {', '.join(PRECISIONS)}")
-    if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
-        raise LaylineError(f"threads must be a whole number from 1 up, not {threads!r}")
     return Options(
         machine=None if machine is None else str(machine),
         layout=layout,
-        threads=None if threads is None else int(threads),
+        threads=check_threads(threads),
         dump_problem=None if dump_problem is None else str(dump_problem),
         precision=precision,
         timing_only=bool(timing_only),
         trace=None if trace is None else str(trace),
     )
+
+
+def check_threads(threads: int | None) -> int | None:
+    if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
+        raise LaylineError(f"threads must be a whole number from 1 up, not {threads!r}")
+    return None if threads is None else int(threads)
 
 
 def _refuse_foreign_options(target: Target, options: Options) -> None:
@@ -282,7 +286,34 @@ def build(
     progress: Callable[[str], None] = lambda step: None,
 ) -> Model:
     """Lowers and loads a module from `read_model`. Arguments are numbered before binding."""
-    back_end, name, signature = find_target(target), function.sym_name.data, Signature.of(function)
+    name, free = function.sym_name.data, free_arguments(Signature.of(function), weights)
+    keeps_state = bool(state_results(function))
+    options, borrowed = lower(
+        module, function, target, options, weights, shapes, resident, mask, progress
+    )
+    progress("generating code")
+    executable = find_target(target).load(module, name, options)
+    if executable.state is not None:
+        executable.state.rename(dict(enumerate(free)))
+    elif keeps_state:
+        raise LaylineError(f"target '{target}' does not take --state")
+    borrowed.give_back()
+    return Model(executable, module, name, target, options)
+
+
+def lower(
+    module: ModuleOp,
+    function: FuncOp,
+    target: str,
+    options: Options,
+    weights: Mapping[int, Any],
+    shapes: Mapping[int, Sequence[int]],
+    resident: Collection[int],
+    mask: int | None,
+    progress: Callable[[str], None],
+) -> tuple[Options, BorrowedWeights]:
+    """The first half of `build`: binds the weights, completes the options and runs the passes."""
+    back_end, signature = find_target(target), Signature.of(function)
     free = free_arguments(signature, weights)
     if bound := sorted(weights.keys() & set(resident)):
         raise LaylineError(f"arg{bound[0]} cannot be both a weight and resident")
@@ -295,7 +326,6 @@ def build(
     )
     options = replace(options, shapes=typical, resident=tuple(map(free.index, sorted(resident))))
     _refuse_foreign_options(back_end, options)
-    keeps_state = bool(state_results(function))
     borrowed = BorrowedWeights(signature, weights)
     bind_weights(function, borrowed.weights)
     pass_context = context()
@@ -303,11 +333,4 @@ def build(
     for step in (*unpad, *back_end.passes(options)):
         progress(step.name.removeprefix("layline-"))
         step.apply(pass_context, module)
-    progress("generating code")
-    executable = back_end.load(module, name, options)
-    if executable.state is not None:
-        executable.state.rename(dict(enumerate(free)))
-    elif keeps_state:
-        raise LaylineError(f"target '{target}' does not take --state")
-    borrowed.give_back()
-    return Model(executable, module, name, target, options)
+    return options, borrowed
