@@ -6,11 +6,11 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
-import safetensors.numpy
+import safetensors
 from safetensors import SafetensorError
 
+from layline.dialects.element_types import bfloat16, is_bfloat16
 from layline.errors import LaylineError, Location
 from layline.files import replacing
 
@@ -29,7 +29,15 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         arrays = {name: np.asarray(archive[name]) for name in archive}
     # NumPy has no name for bf16, so it saves that type as two untyped bytes.
-    return {k: x.view(ml_dtypes.bfloat16) if x.dtype == "V2" else x for k, x in arrays.items()}
+    return {k: x.view(bfloat16()) if x.dtype == "V2" else x for k, x in arrays.items()}
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    with safetensors.safe_open(path, "numpy") as file:
+        names = list(file.keys())
+        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+            bfloat16()  # NumPy must know the type before safetensors asks for it.
+        return {name: file.get_tensor(name) for name in names}
 
 
 def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
@@ -37,7 +45,7 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     path = Path(path)
     is_safetensors = path.suffix.lower() == ".safetensors"
     try:
-        return safetensors.numpy.load_file(path) if is_safetensors else _read_npz(path)
+        return _read_safetensors(path) if is_safetensors else _read_npz(path)
     except OSError as error:
         raise LaylineError(f"cannot read: {error.strerror or error}", Location(str(path))) from None
     except (*_DAMAGE, SafetensorError) as error:
@@ -49,7 +57,7 @@ def write_npz(path: str | os.PathLike[str], arrays: Mapping[str, np.ndarray]) ->
     """Saves arrays as `numpy.savez` does, with bf16 as float32."""
     with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         for name, array in arrays.items():
-            stored = array.astype(np.float32) if array.dtype == ml_dtypes.bfloat16 else array
+            stored = array.astype(np.float32) if is_bfloat16(array.dtype) else array
             # An entry made by hand has a fixed date, so equal results give equal files.
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
                 np.save(entry, stored, allow_pickle=False)

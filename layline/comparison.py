@@ -2,15 +2,9 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
-TOLERANCES = {
-    np.dtype(np.float64): 1e-9,
-    np.dtype(np.float32): 1e-4,
-    np.dtype(np.float16): 5e-3,
-    np.dtype(ml_dtypes.bfloat16): 3e-2,
-}
+TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 5e-3, "bfloat16": 3e-2}
 """The largest error allowed, as a share of the largest finite expected magnitude."""
 
 
@@ -24,9 +18,9 @@ class Comparison:
 
 def compare(actual: np.ndarray, expected: np.ndarray, tolerance: float | None = None) -> Comparison:
     """Integers must be equal. So must NaNs and infinities, in place and sign."""
-    is_float = actual.dtype in TOLERANCES
+    is_float = actual.dtype.name in TOLERANCES
     if tolerance is None or not is_float:
-        tolerance = TOLERANCES.get(actual.dtype, 0.0)
+        tolerance = TOLERANCES.get(actual.dtype.name, 0.0)
     if actual.shape != expected.shape:
         return Comparison(0.0, tolerance, f"has shape {actual.shape}, expected {expected.shape}")
     got, wanted = actual.astype(np.float64), expected.astype(np.float64)

@@ -138,7 +138,7 @@ def _default_tolerance(module: ModuleOp, model: api.Model) -> float:
     """That of the narrowest float type that is computed in, whatever the results' types."""
     types = {result.type for op in module.walk() for result in op.results}
     dtypes = [*map(dtype_of, filter(has_dtype, types)), *map(np.dtype, model.working_dtypes())]
-    return max((TOLERANCES.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+    return max((TOLERANCES.get(dtype.name, 0.0) for dtype in dtypes), default=0.0)
 
 
 def _compare_all(
@@ -150,7 +150,7 @@ def _compare_all(
     comparisons: dict[str, Comparison] = {}
     for number, result in enumerate(results):
         wanted = expected[number]
-        if wanted.dtype.kind not in "biu" and wanted.dtype.newbyteorder("=") not in TOLERANCES:
+        if wanted.dtype.kind not in "biu" and wanted.dtype.name not in TOLERANCES:
             raise LaylineError(f"out{number} of {source} has dtype {wanted.dtype}")
         if wanted.size and np.all(wanted != wanted):
             outcome = Comparison(0.0, tolerance, f"cannot be checked: it is all NaN in {source}")

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from xdsl.dialects.builtin import IntegerType, ShapedType, Signedness, StringAttr
 from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.diagnostics import error_at, location_of
-from layline.dialects.element_types import dtype_of, has_dtype, scalar_type
+from layline.dialects.element_types import dtype_of, has_dtype, is_bfloat16, scalar_type
 from layline.errors import LaylineError, Location
 from layline.transforms.evaluator.interpreter import fits, format_shape
 
@@ -64,7 +63,7 @@ class Parameter:
     def _from_array(self, array: np.ndarray) -> np.ndarray:
         given = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
         same_bits = self.signless and given.kind == "u" and given.itemsize == self.dtype.itemsize
-        holds_bf16 = self.dtype == ml_dtypes.bfloat16 and given == np.float32
+        holds_bf16 = is_bfloat16(self.dtype) and given == np.float32
         if not (given == self.dtype or holds_bf16 or (same_bits and self.dtype.kind == "i")):
             raise self._error(f"has dtype {given}, not {self.dtype}")
         return array.astype(self.dtype, copy=False)

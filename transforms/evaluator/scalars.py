@@ -5,10 +5,10 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 from xdsl.dialects.arith import CMPF_COMPARISON_OPERATIONS, CMPI_COMPARISON_OPERATIONS
 
+from layline.dialects.element_types import smallest_normal
 from layline.transforms.evaluator.numbers import (
     bit_width,
     round_to_odd,
@@ -241,7 +241,7 @@ _OPERATIONS: dict[str, _Function] = {
     "math.isfinite": lambda x: np.isfinite(widen(x)),
     "math.isinf": lambda x: np.isinf(widen(x)),
     "math.isnan": lambda x: np.isnan(widen(x)),
-    "math.isnormal": lambda x: np.isfinite(widen(x)) & (np.abs(x) >= _smallest_normal(x.dtype)),
+    "math.isnormal": lambda x: np.isfinite(widen(x)) & (np.abs(x) >= smallest_normal(x.dtype)),
     "math.powf": _precise(np.power),
     "math.round": _float(_round_half_away),
     "math.roundeven": _float(np.rint),
@@ -253,10 +253,6 @@ _OPERATIONS: dict[str, _Function] = {
 }
 
 SCALAR_OPS = frozenset({*_OPERATIONS, *_CASTS, *_COMPARISONS})
-
-
-def _smallest_normal(dtype: np.dtype) -> Any:
-    return ml_dtypes.finfo(dtype).smallest_normal
 
 
 def scalar_function(name: str) -> ScalarFunction | None:

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from math import frexp, inf, isfinite
 
-import ml_dtypes
 import numpy as np
 from xdsl.dialects.builtin import AnyFloat, f32, f64, i1, i64
 from xdsl.ir import Attribute
 
-from layline.dialects.element_types import dtype_of, has_dtype
+from layline.dialects.element_types import dtype_of, has_dtype, smallest_normal
 from layline.transforms.decompose import converted
 from layline.transforms.evaluator import scalar_function
 from layline.transforms.expressions import INDEX, Apply, Constant, Expr, Position, apply
@@ -128,7 +127,7 @@ def _reciprocal(constant: Constant) -> Constant | None:
     if not constant.value:
         return None
     inverse = rounded(1 / constant.value, constant.type)
-    smallest = float(ml_dtypes.finfo(dtype_of(constant.type)).smallest_normal)
+    smallest = smallest_normal(dtype_of(constant.type))
     return inverse if isfinite(inverse.value) and abs(inverse.value) >= smallest else None
 
 
