@@ -17,6 +17,7 @@ from layline.errors import LaylineError
 if TYPE_CHECKING:
     from layline.transforms.layout_costs import LayoutCosts
     from layline.transforms.state import State
+    from layline.transforms.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Executable(ABC):
     def statistics(self) -> dict[str, float]:
         """Figures from the latest run, such as `peak_bytes`."""
         return {}
+
+    def timeline(self, *arguments: Any) -> Timeline | None:
+        """When each op ran in one call on these arguments, if the target can tell."""
+        return None
 
     def working_dtypes(self) -> Sequence[np.dtype]:
         """Number formats that it computes in, beyond the model's own."""

@@ -16,6 +16,7 @@ from layline.dialects.diagnostics import error_at, remark
 from layline.errors import LaylineError
 from layline.solvers.layout import STRATEGIES, InfeasibleError, solve
 from layline.solvers.layout.writer import write_problem
+from layline.transforms.assign_layouts.observing import Assignment, announce
 from layline.transforms.assign_layouts.problem import FunctionProblem
 from layline.transforms.assign_layouts.rewriting import ApplyLayouts
 from layline.transforms.dead_code import remove_dead_ops
@@ -61,7 +62,8 @@ class AssignLayoutsPass(ModulePass):
 
     def _assign(self, function: FuncOp, costs: LayoutCosts) -> None:
         pin_encodings(function)
-        graph = FunctionProblem(function, costs, TypicalSizes(function, self.shapes))
+        sizes = TypicalSizes(function, self.shapes)
+        graph = FunctionProblem(function, costs, sizes)
         if self.dump:
             write_problem(graph.problem, self.dump)
         try:
@@ -81,6 +83,7 @@ class AssignLayoutsPass(ModulePass):
             function.update_function_type()
         function.attributes[ASSIGNED] = StringAttr(self.target)
         function.attributes[CONVERSIONS] = IntegerAttr(pattern.conversions, i64)
+        announce(Assignment(function, graph, solution, costs, sizes))
         gap = "optimal" if solution.optimal else f"at least {solution.lower_bound} is needed"
         remark(
             function, f"layouts cost {solution.cost} ({gap}); conversions: {pattern.conversions}"

@@ -17,7 +17,7 @@ from layline.dialects.memory import KERNEL
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.transforms.extents import Extent, extents_of
 from layline.transforms.index_builder import folded
-from layline.transforms.kernels import updated_operand
+from layline.transforms.kernels import fingerprint, updated_operand
 
 _INTEGER_DIVISIONS = (
     arith.DivSIOp,
@@ -175,22 +175,7 @@ class _Body:
 
 def _fingerprint(block: Block) -> Hashable:
     """Equal for blocks that compute the same, and that report failures at the same places."""
-    numbers: dict[SSAValue, int] = {argument: argument.index for argument in block.args}
-    parts: list[Hashable] = [block.arg_types]
-    for op in block.walk():
-        blocks = [inner for region in op.regions for inner in region.blocks]
-        parts += (
-            type(op),
-            tuple(numbers.get(operand) for operand in op.operands),
-            op.result_types,
-            frozenset(op.properties.items()),
-            frozenset(op.attributes.items()),
-            tuple((inner.arg_types, len(inner.ops)) for inner in blocks),
-            op.location if _can_fail(op) else None,
-        )
-        for value in (*op.results, *(argument for inner in blocks for argument in inner.args)):
-            numbers[value] = len(numbers)
-    return tuple(parts)
+    return fingerprint(block.ops, block.args, lambda op: op.location if _can_fail(op) else None)
 
 
 def _can_fail(op: Operation) -> bool:
@@ -229,7 +214,7 @@ def _kind(op: Operation) -> str:
     """A word for what the op spends its time on."""
     if isinstance(op, nn.FusedOp):
         kinds = [_kind(inner) for inner in op.body.ops if any(map(is_tensor, inner.results))]
-        minor = ("empty", "fill", "elementwise", "gather", "reduction")
+        minor = ("empty", "constant", "fill", "elementwise", "gather", "reduction")
         return max(kinds, key=lambda kind: minor.index(kind) if kind in minor else len(minor))
     if not isinstance(op, GenericOp):
         return op.name.rpartition(".")[2]

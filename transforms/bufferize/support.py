@@ -6,25 +6,16 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
-from layline.dialects import layout, nn, ragged
+from layline.dialects import layout, ragged
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import has_dtype
 from layline.dialects.memory.liveness import name_of
 from layline.dialects.tensor_types import is_tensor, tensor_type
 from layline.transforms.functions import ASSIGNED
+from layline.transforms.inlining import COMPUTE_OPS
 from layline.transforms.stored_arguments import RESHAPES
 
-COMPUTE = (
-    GenericOp,
-    nn.FusedOp,
-    nn.RowOp,
-    nn.ScanOp,
-    nn.AttentionOp,
-    ragged.MapOp,
-    layout.ConvertOp,
-    tensor.InsertSliceOp,
-    tensor.PadOp,
-)
+COMPUTE = (*COMPUTE_OPS, ragged.MapOp)
 _OTHERS = (tensor.EmptyOp, tensor.DimOp, tensor.ExtractOp, arith.ConstantOp, func.ReturnOp)
 _SIMPLIFIED_DIALECTS = ("arith", "math", "linalg", "tensor", "func")
 

@@ -1,8 +1,10 @@
 """Aligned memory on huge pages: from Python for weights, and from native code for each call."""
 
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import IntEnum
+from itertools import accumulate
 
 import numpy as np
 from llvmlite import ir
@@ -22,7 +24,8 @@ HUGE_FROM = 256 << 10
 RESULT_HUGE_FROM = 32 << 20
 """Below this, malloc hands back pages that an earlier call's result has already touched."""
 _LARGEST = 1 << 47
-_HUGE_PAGE_ADVICE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
+_HUGE_PAGE_ADVICE = 14
+"""Linux's MADV_HUGEPAGE."""
 
 
 class Block(IntEnum):
@@ -42,12 +45,19 @@ def aligned_bytes(size: int) -> np.ndarray:
         pages = mmap.mmap(-1, size + 2 * boundary, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError from None
-    if boundary == HUGE_PAGE and _HUGE_PAGE_ADVICE is not None:
+    if boundary == HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # The kernel may lack huge pages.
             pages.madvise(_HUGE_PAGE_ADVICE)
     memory = np.frombuffer(pages, np.uint8)
     start = -memory.ctypes.data % boundary
     return memory[start : start + size]
+
+
+def aligned_parts(sizes: Sequence[int]) -> list[np.ndarray]:
+    """Aligned stretches, in order, of one region from `aligned_bytes`."""
+    *starts, total = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
+    region = aligned_bytes(total)
+    return [region[start : start + size] for start, size in zip(starts, sizes, strict=True)]
 
 
 def emit_reserve(module: ir.Module, machine: Machine) -> None:
@@ -67,7 +77,7 @@ def emit_reserve(module: ir.Module, machine: Machine) -> None:
     with b.when(b.compare("==", owned, PTR(None))):
         b.ret(owned)
     data = b.address(owned, b.and_(b.neg(b.ptrtoint(owned, I64)), b.sub(alignment, 1)), I8)
-    if _HUGE_PAGE_ADVICE is not None:
+    if "linux" in machine.triple:
         with b.when(is_huge):
             b.call_named("madvise", I32, [data, capacity, I32(_HUGE_PAGE_ADVICE)])
     for field, value in {Block.OWNED: owned, Block.DATA: data, Block.CAPACITY: capacity}.items():

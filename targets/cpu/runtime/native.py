@@ -20,7 +20,7 @@ from layline.targets.cpu.llvm.compiler import LLVM_LOCK, Compiler, Library
 from layline.targets.cpu.machine import host_machine
 from layline.targets.cpu.runtime import binding, memory, pool
 from layline.targets.cpu.runtime.binding import Port, Table
-from layline.targets.cpu.runtime.host import MAIN, HostFunction
+from layline.targets.cpu.runtime.host import MAIN
 
 _METH_FASTCALL = 0x80
 
@@ -79,7 +79,7 @@ class _Resources:
 
 def bind(
     function: func.FuncOp,
-    host: HostFunction,
+    blocks: int,
     objects: Sequence[bytes],
     settings: np.ndarray,
     errors: Sequence[LaylineError],
@@ -107,7 +107,7 @@ def bind(
         Table.RESULTS: len(results),
         Table.RESULTS_OFFSET: results_offset,
         Table.BLOCKS_OFFSET: blocks_offset,
-        Table.WORKSPACE_WORDS: blocks_offset + host.blocks * memory.Block.SIZE,
+        Table.WORKSPACE_WORDS: blocks_offset + blocks * memory.Block.SIZE,
     }
     table = np.zeros(Table.PORTS + len(types) * Port.SIZE, np.uint64)
     table[list(header)] = list(header.values())

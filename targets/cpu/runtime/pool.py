@@ -5,7 +5,6 @@ claims and runs any share that has not been taken, so it never waits for a worke
 part goes to the same worker from one launch to the next, which keeps that core's cache useful.
 """
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -87,7 +86,8 @@ def emit_pool(module: ir.Module, machine: Machine) -> None:
 def nanoseconds(b: Builder) -> Value:
     """Reads the monotonic clock."""
     now = b.scratch(I64, 2)
-    b.call_named("clock_gettime", I32, [I32(time.CLOCK_MONOTONIC), now])
+    monotonic = 1 if _is_linux(b) else 6  # Of the machine, not this host: Linux's or macOS's.
+    b.call_named("clock_gettime", I32, [I32(monotonic), now])
     return b.add(b.mul(b.read(now, 0, I64), 10**9), b.read(now, 1, I64))
 
 
