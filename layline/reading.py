@@ -1,4 +1,4 @@
-"""Reading MLIR text, with the corrections that real models need."""
+"""Reading MLIR text, with the corrections that real models need, and `.lay` kernels."""
 
 import gc
 import os
@@ -28,6 +28,7 @@ MAX_BYTES = 4 << 30
 
 STDIN = "<stdin>"
 _BYTECODE_MAGIC = b"ML\xefR"
+_KERNEL_START = re.compile(r"(?:\s++|#[^\r\n]*+)*+(?:kernel|const)\s+[A-Za-z_]")
 
 
 def context(allow_unregistered: bool = False) -> Context:
@@ -99,8 +100,16 @@ def parse_text(
     implicit_module: bool = True,
     verified: bool = True,
 ) -> ModuleOp:
-    """Parses text that starts at `first_line` of the file called `name`."""
-    parser = MlirParser(ctx, text.removeprefix("\ufeff"), name, first_line)
+    """Parses text that starts at `first_line` of the file called `name`.
+
+    It is in the kernel language if the name ends in `.lay`, or the first word is one of its own.
+    """
+    text = text.removeprefix("\ufeff")
+    if name.lower().endswith(".lay") or _KERNEL_START.match(text):
+        from layline.parser.kernel_language import read_kernels
+
+        return read_kernels(text, name, first_line)
+    parser = MlirParser(ctx, text, name, first_line)
     module = parser.read_module(implicit_module)
     missing = {key: handle for key, handle in parser.resources.items() if handle.data is None}
     if missing and weights_path(name).exists():
@@ -113,7 +122,7 @@ def parse_text(
 
 
 def parse(source: str | os.PathLike[str], ctx: Context | None = None) -> ModuleOp:
-    """Reads and verifies a module from a path, from `-` (standard input) or from IR text.
+    """Reads and verifies a module from a path, from `-` (standard input) or from text.
 
     A string is taken for text if it is empty or has a line break, a brace, `%` or a quote, and
     names no file.

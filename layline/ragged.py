@@ -1,0 +1,43 @@
+"""A batch of arrays of different sizes, stored end to end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Slice `b` is `values[offsets[b] : offsets[b + 1]]`.
+
+    Slices with a ragged dimension that is not their first are stored flattened up to it. `shapes`
+    then holds each one's shape as a row. A model checks the offsets when it is called.
+    """
+
+    values: Any
+    offsets: Any
+    shapes: np.ndarray | None = None
+
+    @classmethod
+    def from_lengths(cls, values: Any, lengths: Sequence[int] | np.ndarray) -> Ragged:
+        return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The number of rows of `values` in each slice."""
+        return np.diff(self.offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, number: int) -> Any:
+        """A view of one slice."""
+        number = range(len(self))[number]
+        rows = self.values[int(self.offsets[number]) : int(self.offsets[number + 1])]
+        return rows if self.shapes is None else rows.reshape(self.shapes[number].tolist())
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
