@@ -71,6 +71,8 @@ class RaggedCalls:
 
     def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def call(*values: Any) -> Any:
+            if len(values) == len(self._free) and all(type(v) is np.ndarray for v in values):
+                return run(*values)
             arrays, sizes, form = self._pack(values)
             returned = run(*arrays)
             if form is None or returned is None:

@@ -20,30 +20,29 @@ from layline.parser.kernel_language.declarations import (
     Tensor,
     declared,
     parts_of,
+    stored_dims,
 )
-from layline.parser.kernel_language.kernels import stored_dims
-from layline.parser.kernel_language.syntax import parse_parameter
 
 _TYPICAL_LENGTH = 12
 
 
 def declarations(function: FuncOp) -> tuple[list[Tensor], list[Tensor]] | None:
     """Those of the arguments and of the results, if the function came from a kernel."""
-
-    def read(listed: ArrayAttr[DictionaryAttr] | None) -> list[Tensor] | None:
-        texts = [attributes.data.get(DECLARED) for attributes in listed or ()]
-        found = [text.data for text in texts if isinstance(text, StringAttr)]
-        return (
-            [declared(parse_parameter(t), {}) for t in found] if len(found) == len(texts) else None
-        )
+    arguments, results = (_texts(listed) for listed in (function.arg_attrs, function.res_attrs))
+    if not results or len(arguments) != len(function.args):
+        return None
+    from layline.parser.kernel_language.syntax import parse_parameter  # Other models need no Lark.
 
     try:
-        arguments, results = read(function.arg_attrs), read(function.res_attrs)
+        tensors = [declared(parse_parameter(text), {}) for text in (*arguments, *results)]
     except LaylineError as error:
         raise error_at(function, f"cannot read a {DECLARED} attribute: {error.message}") from None
-    if arguments is None or not results or len(arguments) != len(function.args):
-        return None
-    return arguments, results
+    return tensors[: len(arguments)], tensors[len(arguments) :]
+
+
+def _texts(listed: ArrayAttr[DictionaryAttr] | None) -> list[str]:
+    found = (attributes.data.get(DECLARED) for attributes in listed or ())
+    return [text.data for text in found if isinstance(text, StringAttr)]
 
 
 def lists_in(tensors: Sequence[Tensor]) -> set[str]:

@@ -106,7 +106,7 @@ def parse_text(
     """
     text = text.removeprefix("\ufeff")
     if name.lower().endswith(".lay") or _KERNEL_START.match(text):
-        from layline.parser.kernel_language import read_kernels
+        from layline.parser.kernel_language.reader import read_kernels
 
         return read_kernels(text, name, first_line)
     parser = MlirParser(ctx, text, name, first_line)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import AnyFloat, IntegerType, bf16, f16, f32, f64, i1, i8, i16, i32, i64
 
-from layline.parser.kernel_language.syntax import Node
+from layline.parser.kernel_language.nodes import Node
 
 DECLARED = "ragged.declared"
 """The attribute in which each argument and result of a kernel keeps its declaration."""
@@ -128,6 +128,12 @@ class Tensor:
         sizes = ", ".join(show(size, self.label) for size in self.shape)
         shape = f"[{self.label}: {sizes}]" if self.fused else f"[{sizes}]"
         return f"{self.name}: {element}{'' if self.dims is None else shape}"
+
+
+def stored_dims(tensor: Tensor) -> list[tuple[int, Size]]:
+    """The axes of the tensor's storage that show one of its sizes, with those sizes."""
+    axes = list(enumerate(tensor.shape[tensor.fused :]))
+    return axes[1:] if tensor.fused else axes
 
 
 def declared(node: Node, constants: Mapping[str, float]) -> Tensor:

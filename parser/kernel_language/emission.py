@@ -25,8 +25,9 @@ from layline.parser.kernel_language.declarations import (
     Tensor,
     is_ragged,
     show,
+    stored_dims,
 )
-from layline.parser.kernel_language.kernels import Kernel, stored_dims
+from layline.parser.kernel_language.kernels import Kernel
 from layline.parser.kernel_language.steps import COMBINERS, Step, identity
 from layline.parser.kernel_language.terms import Index, Term
 from layline.parser.kernel_language.writing import INDEX, Body, Extent, Writer, dynamic, type_of

@@ -12,7 +12,7 @@ from layline.parser.kernel_language.declarations import (
     size_of,
 )
 from layline.parser.kernel_language.names import Names
-from layline.parser.kernel_language.syntax import Node
+from layline.parser.kernel_language.nodes import Node
 from layline.parser.kernel_language.terms import Index
 
 Scope = Mapping[str, Index]

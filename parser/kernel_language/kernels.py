@@ -11,11 +11,12 @@ from layline.parser.kernel_language.declarations import (
     declared,
     parts_of,
     show,
+    stored_dims,
     whole_number,
 )
 from layline.parser.kernel_language.names import Names
+from layline.parser.kernel_language.nodes import Node
 from layline.parser.kernel_language.steps import Statement, Step
-from layline.parser.kernel_language.syntax import Node
 from layline.parser.kernel_language.terms import Index
 
 _SWITCHES = {"loops": "fuse_loops", "ops": "fuse_horizontally"}
@@ -30,12 +31,6 @@ class Kernel:
     schedule: Schedule = field(default_factory=Schedule)
     along: dict[Size, Schedule] = field(default_factory=dict)
     """The schedule of each ragged size that has one."""
-
-
-def stored_dims(tensor: Tensor) -> list[tuple[int, Size]]:
-    """The axes of the tensor's storage that show one of its sizes, with those sizes."""
-    axes = list(enumerate(tensor.shape[tensor.fused :]))
-    return axes[1:] if tensor.fused else axes
 
 
 def check_kernel(node: Node, constants: Sequence[Node]) -> Kernel:

@@ -14,7 +14,7 @@ from layline.parser.kernel_language.declarations import (
     parts_of,
     whole_number,
 )
-from layline.parser.kernel_language.syntax import Node
+from layline.parser.kernel_language.nodes import Node
 
 _LARGEST_INTEGER = 1 << 62
 

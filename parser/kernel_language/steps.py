@@ -13,7 +13,7 @@ from layline.parser.kernel_language import terms
 from layline.parser.kernel_language.declarations import MAX_RANK, Element, Formula, Tensor
 from layline.parser.kernel_language.indices import Indices, Scope
 from layline.parser.kernel_language.names import Names, literal
-from layline.parser.kernel_language.syntax import Node
+from layline.parser.kernel_language.nodes import Node
 from layline.parser.kernel_language.terms import Index, Term, apply, cast, counter, number
 
 COMBINERS = {"sum": "+", "prod": "*", "max": "maximum", "min": "minimum"}

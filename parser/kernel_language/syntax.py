@@ -1,16 +1,14 @@
-"""The grammar, and the tree that it gives."""
+"""The grammar, and its errors."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cache
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
-from xdsl.dialects.builtin import FileLineColLoc, IntAttr, StringAttr
 
 from layline.dialects.diagnostics import SourceFile
 from layline.errors import LaylineError, Location
+from layline.parser.kernel_language.nodes import Node
 
 MAX_CHARACTERS = 1 << 20
 MAX_DEPTH = 100
@@ -82,29 +80,6 @@ _DESCRIPTIONS = {
     "$END": "the end of the file",
     **dict.fromkeys(("AND", "OR", "RELATION", "TIMES", "PLUS", "MINUS"), "an operator"),
 }
-
-
-@dataclass(frozen=True, eq=False)
-class Node:
-    kind: str
-    """The name of its rule."""
-    text: str
-    children: tuple[Node, ...]
-    file: SourceFile
-    line: int
-    column: int
-
-    @property
-    def location(self) -> FileLineColLoc:
-        return FileLineColLoc(StringAttr(self.file), IntAttr(self.line), IntAttr(self.column))
-
-    def error(self, message: str) -> LaylineError:
-        return LaylineError(message, self.file.location(self.line, self.column))
-
-    def walk(self) -> Iterator[Node]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
 
 
 @cache

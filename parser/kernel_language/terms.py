@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import AnyFloat, IntegerType, f32, f64, i1, i32, i64
 
 from layline.dialects.element_types import dtype_of
 from layline.parser.kernel_language.declarations import ELEMENTS, Element, Size, Tensor
-from layline.parser.kernel_language.syntax import Node
+from layline.parser.kernel_language.nodes import Node
 
 
 @dataclass(eq=False)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from networkx.utils import UnionFind
 from xdsl.dialects import tensor
 from xdsl.dialects.linalg.attrs import IteratorType
 from xdsl.dialects.linalg.ops import GenericOp, IndexOp
@@ -32,6 +31,8 @@ class Axis(NamedTuple):
 
 class _Finder:
     def __init__(self) -> None:
+        from networkx.utils import UnionFind  # Slow to load, and dense models never need it.
+
         self.sets = UnionFind()
         self.bound: list[Dim] = []
         self.positional: list[Dim] = []
