@@ -271,8 +271,14 @@ def print_goals(standard: Sequence[Row], odd: Sequence[Row]) -> None:
     over_blas = [row.ours / row.peers["openblas"] for row in few_rows]
     of_peak = [100 * row.ours / row.peak for row in standard if row.shape.m >= 256]
     of_bandwidth = [100 * row.bandwidth_share for row in standard if row.bandwidth_share]
+    ceilings = [
+        row.lead * (row.peak / row.ours if row.shape.m >= 16 else 1)
+        for row in standard
+        if row.peers
+    ]
     scaling = [row.two_threads for row in standard if row.two_threads]
     goal("Over the best peer, geometric mean", geometric_mean, leads, 1.35, "x")
+    goal("  if M >= 16 ran at the FMA peak", geometric_mean, ceilings, 1.35, "x")
     goal("Over OpenBLAS for M <= 16, geometric mean", geometric_mean, over_blas, 2, "x")
     goal("Share of the FMA peak for M >= 256, mean", fmean, of_peak, 90, "%")
     goal("Share of read bandwidth for M = 1 beyond caches", fmean, of_bandwidth, 90, "%")

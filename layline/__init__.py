@@ -7,14 +7,16 @@ from layline.errors import LaylineError
 
 if TYPE_CHECKING:
     from layline.api import Model, compile
+    from layline.ragged import Ragged
     from layline.reading import context, parse
     from layline.saving import load
 
-__all__ = ["LaylineError", "Model", "compile", "context", "load", "parse"]
+__all__ = ["LaylineError", "Model", "Ragged", "compile", "context", "load", "parse"]
 
 # Loaded on first use, so that the solvers and `layline --help` never pay for xDSL.
 _LAZY = {
     "Model": "api",
+    "Ragged": "ragged",
     "compile": "api",
     "context": "reading",
     "load": "saving",

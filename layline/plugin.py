@@ -49,6 +49,7 @@ PASSES = _lazy(
         "layline-ragged-prelude": "transforms.ragged.prelude:PreludePass",
         "layline-ragged": "transforms.ragged.pipeline:RaggedPipeline",
         "layline-assign-layouts": "transforms.assign_layouts:AssignLayoutsPass",
+        "layline-export": "transforms.export:ExportPass",
         "layline-bufferize": "transforms.bufferize:BufferizePass",
         "layline-plan-memory": "transforms.plan_memory:PlanMemoryPass",
         "layline-cpu-winograd": "targets.cpu.winograd:WinogradPass",

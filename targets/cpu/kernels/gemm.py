@@ -9,7 +9,7 @@ for each batch point, block of rows and panel of columns:   # shared between the
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from layline.targets.cpu.dialect import GemmSchedule
@@ -49,10 +49,10 @@ _STREAM_AHEAD = 2048  # Bytes, when each vector is used by one tile only.
 
 def emit_gemm(frame: Frame, product: Product, levels: list[Level], schedule: GemmSchedule) -> None:
     if not frame.return_if_empty(product.placed.formula):
-        _Gemm(frame, product, levels, schedule).emit()
+        Gemm(frame, product, levels, schedule).emit()
 
 
-class _Gemm:
+class Gemm:
     def __init__(
         self, frame: Frame, product: Product, levels: list[Level], schedule: GemmSchedule
     ) -> None:
@@ -102,7 +102,7 @@ class _Gemm:
         blocks = self._row_blocks(b.mul(points, panels))
         root = Scope(frame, self.product.placed)
         root.hoist(self.formula.roots)
-        with b.loop(*frame.share(frame.product([points, blocks, panels]))) as item:
+        with b.loop(*self.share(frame.product([points, blocks, panels]))) as item:
             rest, panel = b.udiv(item.index, panels), b.urem(item.index, panels)
             point, block = b.udiv(rest, blocks), b.urem(rest, blocks)
             scope = root.inside(frame.point(self.formula, batch, point))
@@ -115,6 +115,14 @@ class _Gemm:
                 whole()
             else:
                 b.choose(b.compare("<=", b.add(column, self.width), self.columns), whole, cut)
+
+    def share(self, items: Index) -> Sequence[Index]:
+        """This part's range of the panels of all blocks of rows."""
+        return self.frame.share(items)
+
+    def multiply(self, kernel: Microkernel, sums: list[Steps], top: Index, start: Index) -> Tile:
+        """The sums of the tile at row `top`, over the stretch that begins at trip `start`."""
+        return kernel.run(sums)
 
     def _row_blocks(self, other_items: Index) -> Index:
         """Parts take different rows when columns are few, or fewer than the rows."""
@@ -171,7 +179,8 @@ class _Gemm:
                         product.group == 2,
                     )
                     finish = partial(self._epilogue, scope, scopes, top, column, columns)
-                    self._accumulate(kernel.run(sums), place, stretch.index, finish)
+                    totals = self.multiply(kernel, sums, top, start)
+                    self._accumulate(totals, place, stretch.index, finish)
 
                 self._for_height(tile.index, run)
 

@@ -6,7 +6,7 @@ each row of the tile, so it may sit in any layout and is never packed.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import prod
@@ -275,8 +275,12 @@ def best_tile(
 
 def plan_product(placed: Placed) -> tuple[GemmSchedule, float] | None:
     """The best schedule for a formula whose loops are merged, and its cycles on one core."""
+    return plan_among(placed, products(placed))
+
+
+def plan_among(placed: Placed, options: Iterable[Product]) -> tuple[GemmSchedule, float] | None:
     best: tuple[GemmSchedule, float] | None = None
-    for product in products(placed):
+    for product in options:
         levels = product.levels()
         if levels is None or (tile := best_tile(product, levels)) is None:
             continue
