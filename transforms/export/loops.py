@@ -50,7 +50,8 @@ def _lower_scan(op: nn.ScanOp) -> None:
     places = writer.index.value(writer.index.add(position, -1)), position
     elements = [writer.add(tensor.ExtractOp(totals, [place], element)) for place in places]
     Rewriter.inline_block(step, InsertPoint.before(end), elements)
-    assert (inner := end.prev_op) is not None
+    inner = end.prev_op
+    assert inner is not None
     end.operands[0] = writer.add(tensor.InsertOp(inner.operands[0], totals, [position]))
     Rewriter.erase_op(inner)
     Rewriter.erase_op(op)
