@@ -4,7 +4,7 @@ import inspect
 import logging
 import traceback
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import combinations
@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
 
@@ -114,6 +115,18 @@ def from_module(
     raise _export_error(failure) from failure
 
 
+class _IdleDropout(TorchFunctionMode):
+    """Outside training, dropout returns its input. Export would copy it, and so hide from the
+    input any later write to the result."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.nn.functional.dropout and kwargs and kwargs.get("training") is False:
+            return args[0]
+        return func(*args, **(kwargs or {}))
+
+
 class _Flat(torch.nn.Module):
     """The module as a function from a list of tensors to a list of outputs."""
 
@@ -132,7 +145,7 @@ class _Flat(torch.nn.Module):
         parameters = inspect.signature(self.module.forward).parameters
         if "use_cache" in list(parameters)[len(args) :] and "past_key_values" not in kwargs:
             kwargs = {"use_cache": False, **kwargs}
-        with LineRecorder(inspect.currentframe()):
+        with _IdleDropout(), LineRecorder(inspect.currentframe()):
             outputs, spec = pytree.tree_flatten(self.module(*args, **kwargs))
         self.record_spec(spec)
         return outputs
@@ -203,7 +216,10 @@ def _checked(flat: _Flat, program: ExportedProgram, may_fix: bool) -> Exported |
 
 
 def _all_hold(conditions: Sequence[Size], values: Mapping[Size, int]) -> bool:
-    return all(plain(sympy.sympify(c).subs(values)) is not False for c in conditions)
+    try:
+        return all(plain(sympy.sympify(c).subs(values)) is not False for c in conditions)
+    except ZeroDivisionError:
+        return False
 
 
 def _head_sizes(program: ExportedProgram) -> list[Size]:
@@ -228,12 +244,17 @@ def _needed_guards(
     symbols = sorted({s for guard in doubtful for s in guard.free_symbols if s in values}, key=str)
     if len(symbols) > _MAX_PROBED_SIZES or not flat.runnable:
         return list(doubtful)
-    needed: list[Size] = []
+    enlarged = {size: max(value, 2) for size, value in values.items()}  # As they were for export.
+    needed: list[Size] = [
+        sympy.Ge(s, 1, evaluate=False)
+        for s in symbols
+        if not _all_hold(doubtful, enlarged | {s: 0})
+    ]
     for count in range(1, len(symbols) + 1):
         for ones in combinations(symbols, count):
-            # Sizes of the example that are 1 grow together, as they did for export.
-            case = {size: max(value, 2) for size, value in values.items()}
-            case |= {s: 1 for s in values if s in ones or any(_alike(program, s, o) for o in ones)}
+            case = enlarged | {
+                s: 1 for s in values if s in ones or any(_alike(program, s, o) for o in ones)
+            }
             if _all_hold([*assumed, *needed], case) and not _agrees(flat, program, case):
                 needed += [guard for guard in doubtful if not _all_hold([guard], case)]
     return needed

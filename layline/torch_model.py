@@ -60,6 +60,8 @@ class TorchModel:
         progress: Callable[[str], None],
     ) -> None:
         model = getattr(model, "_orig_mod", model)  # What torch.compile wrapped.
+        if isinstance(model, torch.jit.ScriptModule):
+            raise LaylineError("TorchScript is not supported; compile the original module")
         is_program = isinstance(model, ExportedProgram)
         if is_program and dynamic is not None:
             raise LaylineError("an ExportedProgram has its dynamic sizes already")

@@ -104,7 +104,7 @@ def test_calls_from_several_threads():
 
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
 def test_weights_are_a_snapshot_and_are_not_kept_alive(kept_bytes, monkeypatch):
-    monkeypatch.setattr(arguments, "_KEPT_WEIGHT_BYTES", kept_bytes)
+    monkeypatch.setattr(arguments, "KEPT_WEIGHT_BYTES", kept_bytes)
     weight = X.copy()
     model, alive = compile(weights={"arg0": weight}), weakref.ref(weight)
     weight += 1

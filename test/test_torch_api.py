@@ -45,7 +45,7 @@ def mlp():
 def test_sizes_of_one_are_dynamic_too(target):
     module = mlp()
     model = compiled(module, torch.randn(1, 1, 6), target=target)
-    for shape in [(1, 1, 6), (5, 1, 6), (3, 7, 6)]:
+    for shape in [(1, 1, 6), (5, 1, 6), (3, 7, 6), (0, 2, 6)]:
         x = torch.randn(shape)
         assert_close(model(x), module(x))
     strided = torch.randn(6, 4, 2).permute(2, 1, 0)
@@ -101,7 +101,6 @@ def test_one_tensor_given_twice_is_two_inputs():
     [
         (torch.zeros(2, 6).double(), "input has dtype torch.float64; expected torch.float32"),
         (torch.zeros(6), r"input has shape \(6,\)"),
-        (torch.zeros(0, 6), r"needs input.shape\[0\] >= 1"),
         ("text", "input must be a tensor, not a str"),
         (torch.zeros(2, 6, requires_grad=True), "input requires grad"),
     ],
@@ -138,6 +137,13 @@ def test_a_model_that_differs_at_size_one_is_never_run_wrongly(forward):
         assert_close(model(example), module(example))
         with pytest.raises(LaylineError, match="shape"):
             model(other)
+
+
+def test_a_branch_on_an_empty_batch_is_checked():
+    model = compiled(module_of(lambda self, x: x.sum() if x.shape[0] else x), torch.ones(2, 3))
+    assert model(torch.ones(1, 3)) == 3
+    with pytest.raises(LaylineError, match=r"needs x.shape\[0\] >= 1"):
+        model(torch.ones(0, 3))
 
 
 def test_a_shortcut_for_size_one_needs_no_check():

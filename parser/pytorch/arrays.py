@@ -1,10 +1,9 @@
 """NumPy arrays and tensors that share their memory."""
 
-import ml_dtypes
 import numpy as np
 import torch
 
-from layline.dialects.element_types import dtype_of
+from layline.dialects.element_types import bfloat16, dtype_of
 from layline.parser.pytorch.scalars import element_type
 
 
@@ -14,7 +13,7 @@ def array_dtype(dtype: torch.dtype) -> np.dtype:
 
 def array_of(tensor: torch.Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+        return tensor.detach().view(torch.int16).numpy(force=True).view(bfloat16())
     array = tensor.numpy(force=True)
     return array.view(np.int8) if tensor.dtype == torch.uint8 else array
 

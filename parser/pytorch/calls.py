@@ -30,6 +30,10 @@ class MissingOpError(UnsupportedError):
         self.op = op
 
 
+class _WriteThroughViewError(UnsupportedError):
+    pass
+
+
 @cache
 def _lowering_of(op: OpOverload) -> Callable[..., Any] | None:
     namespace, name, overload = str(op).split(".")
@@ -94,6 +98,14 @@ class Calls:
             raise MissingOpError(op)
         if torch.Tag.nondeterministic_seeded in op.tags and not op._can_decompose():
             raise UnsupportedError(f"'{op}' draws random numbers, which is not supported")
+        try:
+            return self._trace(op, function, arguments, fakes)
+        except _WriteThroughViewError:
+            return self._trace(op, torch.func.functionalize(function), arguments, fakes)
+
+    def _trace(
+        self, op: OpOverload, function: Callable[..., Any], arguments: Any, fakes: Any
+    ) -> Any:
         tracer = _Tracer(self)
         for fake, value in zip(tree_leaves(fakes), tree_leaves(arguments), strict=False):
             if isinstance(fake, torch.Tensor):
@@ -130,7 +142,7 @@ class _Tracer(TorchDispatchMode):
             if not isinstance(x, FakeTensor):
                 return self._calls.constant(x)
             if (value := self._values.get(id(x), (x, None))[1]) is None:
-                raise UnsupportedError("PyTorch's decomposition of this op writes through a view")
+                raise _WriteThroughViewError("its decomposition writes through a view")
             return value
 
         return map_aggregate(structure, leaf)

@@ -172,10 +172,9 @@ class _Importer:
                 if not isinstance(size, int):
                     value = b.add(tensor.DimOp(argument, b.constant(axis, INDEX))).result
                     given.append((size, value, f"{name}.shape[{axis}]"))
-                    b.require(
-                        b.compare("sge", value, b.constant(1, INDEX)),
-                        f"the model needs {name}.shape[{axis}] >= 1",
-                    )
+                    if axis > 0:  # Only a batch may be empty.
+                        is_filled = b.compare("sge", value, b.constant(1, INDEX))
+                        b.require(is_filled, f"the model needs {name}.shape[{axis}] >= 1")
         for size, value, subject in sorted(given, key=lambda entry: not _is_symbol(entry[0])):
             actual = sympy.Symbol(subject, integer=True, nonnegative=True)
             b.sizes.bind(actual, value)

@@ -28,8 +28,11 @@ def _safe_softmax(b: Builder, x: Tensor, dim: int, dtype: Any) -> Tensor:
 def _normalised(
     b: Builder, kind: type[nn.NormOp], x: Tensor, axis_count: int, epsilon: float
 ) -> Tensor:
-    x = b.stored(b.convert(x, working_dtype(x.dtype)))
-    return b.define(kind(x.value, range(x.rank)[-axis_count:], epsilon), x.shape, x.dtype)
+    # Later passes drop unit axes from generics, and fuse them only with an op that agrees.
+    shape = [size for size in x.shape[:-axis_count] if size != 1] + list(x.shape[-axis_count:])
+    rows = b.stored(b.reshape(b.convert(x, working_dtype(x.dtype)), shape))
+    op = kind(rows.value, range(rows.rank)[-axis_count:], epsilon)
+    return b.reshape(b.define(op, shape, rows.dtype), x.shape)
 
 
 def _affine(b: Builder, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:

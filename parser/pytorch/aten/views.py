@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import IntegerAttr, i64
 from layline.parser.pytorch.aten.table import lowers
 from layline.parser.pytorch.builder import Builder, Tensor, tensor_type
 from layline.parser.pytorch.scalars import element_type
-from layline.parser.pytorch.sizes import Size, is_static, plain
+from layline.parser.pytorch.sizes import Shape, Size, is_static, plain
 
 
 @lowers("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg")
@@ -130,8 +130,11 @@ def _select_scatter(b: Builder, x: Tensor, part: Tensor, dim: int, index: Size) 
 
 @lowers("cat concat concatenate prims.cat")
 def _cat(b: Builder, parts: Sequence[Tensor], dim: int) -> Tensor:
-    shape, dtype = b.result
-    axis = dim % len(shape)
+    return _joined(b, parts, dim % len(b.result.shape), b.result.shape)
+
+
+def _joined(b: Builder, parts: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
+    dtype = b.result.dtype
     # PyTorch skips an empty vector whatever the rank of the others.
     parts = [b.convert(x, dtype) for x in parts if x.rank == len(shape) and x.shape[axis] != 0]
     if len(parts) < 2:
@@ -166,7 +169,15 @@ def _constant_pad(b: Builder, x: Tensor, amounts: Sequence[Size], value: Size) -
 
 @lowers("pad")
 def _pad(b: Builder, x: Tensor, amounts: Sequence[Size], mode: str, value: Size | None) -> Tensor:
-    return _constant_pad(b, x, amounts, value or 0) if mode == "constant" else NotImplemented
+    if mode == "constant":
+        return _constant_pad(b, x, amounts, value or 0)
+    if mode != "circular" or not is_static(*amounts) or min(amounts) < 0:
+        return NotImplemented
+    for axis, low, high in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
+        size = x.shape[axis]
+        parts = b.slice(x, axis, size - low, low), x, b.slice(x, axis, 0, high)
+        x = _joined(b, parts, axis, (*x.shape[:axis], size + low + high, *x.shape[axis + 1 :]))
+    return x
 
 
 @lowers("unfold unfold_copy")

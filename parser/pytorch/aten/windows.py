@@ -45,13 +45,18 @@ def _each(entries: Sequence[Size], rank: int) -> list[Size]:
 
 
 def _convolve(
-    b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, window: _Window, groups: int
+    b: Builder,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    window: _Window,
+    groups: int,
+    places: Sequence[Size],
 ) -> Tensor:
-    """`x` is padded already, and may lack the batch axis."""
+    """`x` is padded already, and may lack the batch axis. `places` are the spatial sizes."""
     rank = len(window.sizes)
     *batch, channels = x.shape[:-rank]
     filters, depth = weight.shape[:2]
-    places = b.result.shape[-rank:]
     is_depthwise = groups == filters and depth == 1
     split = [filters] if groups == 1 or is_depthwise else [groups, filters // groups]
     if len(split) == 2:
@@ -68,7 +73,7 @@ def _convolve(
     read = [*outer[: len(batch)], *channel, *window.indices(outer[-rank:], inner[-rank:])]
     bias = bias and b.reshape(bias, [*split, *[1] * rank])
     total = contract(b, shape, summed, (x, read), (weight, [*filter_loops, *inner]), bias)
-    return b.reshape(b.convert(total, b.result.dtype), b.result.shape)
+    return b.reshape(b.convert(total, b.result.dtype), [*batch, filters, *places])
 
 
 @lowers("conv1d conv2d conv3d")
@@ -89,7 +94,9 @@ def _convolution(
         high = [reach - reach // 2 for reach in window.reaches]
     else:
         low = high = _each([0] if isinstance(padding, str) else padding, rank)
-    return _convolve(b, b.pad(x, low, high, 0), weight, bias, window, groups)
+    return _convolve(
+        b, b.pad(x, low, high, 0), weight, bias, window, groups, b.result.shape[-rank:]
+    )
 
 
 @lowers("conv_transpose1d conv_transpose2d conv_transpose3d")
@@ -104,22 +111,45 @@ def _transposed_convolution(
     groups: int,
     dilations: Ints,
 ) -> Tensor:
-    """Spreads the input out with zeros, and convolves it with the mirrored weight."""
-    rank = weight.rank - 2
+    """The outputs at each offset within a stride are an ordinary convolution with every
+    stride-th tap. These are computed as further channels, and then interleaved."""
+    rank, shape = weight.rank - 2, b.result.shape
     channels, filters, *sizes = weight.shape
-    window = _Window.of(rank, sizes, strides, dilations)
-    steps = (*[1] * (x.rank - rank), *window.strides)
-    if max(steps) > 1:
-        spread = [plain((size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True)]
-        x = b.insert(x, b.full(spread, 0, x.dtype), (0,) * x.rank, steps)
-    low = [reach - n for reach, n in zip(window.reaches, _each(padding, rank), strict=True)]
-    high = [amount + n for amount, n in zip(low, _each(extra, rank), strict=True)]
-    weight = flipped(b, weight, range(2, weight.rank))
-    weight = b.reshape(weight, [groups, channels // groups, filters, *sizes])
-    weight = weight.permuted([0, 2, 1, *range(3, weight.rank)])
-    weight = b.reshape(weight, [groups * filters, channels // groups, *sizes])
-    window = window._replace(strides=[1] * rank)
-    return _convolve(b, b.pad(x, low, high, 0), weight, bias, window, groups)
+    window, padding = _Window.of(rank, sizes, strides, dilations), _each(padding, rank)
+    strides, spans = window.strides, [reach + 1 for reach in window.reaches]
+    taps = [-(-span // stride) for span, stride in zip(spans, strides, strict=True)]
+    if spans != sizes:
+        spread = b.full([channels, filters, *spans], 0, weight.dtype)
+        weight = b.insert(weight, spread, (0,) * weight.rank, (1, 1, *window.dilations))
+    unused = [n * stride - span for n, stride, span in zip(taps, strides, spans, strict=True)]
+    weight = b.pad(weight, [0] * rank, unused, 0)
+    weight = b.reshape(weight, [groups, channels // groups, filters, *_paired(taps, strides)])
+    tap_axes = range(3, weight.rank, 2)
+    order = [0, 2, *(axis + 1 for axis in tap_axes), 1, *tap_axes]
+    phases = math.prod(strides)
+    weight = flipped(b, weight, tap_axes).permuted(order)
+    weight = b.reshape(weight, [groups * filters * phases, channels // groups, *taps])
+    if bias:
+        bias = b.reshape(bias.along(0, [groups * filters, phases]), [weight.shape[0]])
+
+    low, high, places = [], [], []
+    for n, more in enumerate(_each(extra, rank)):
+        low.append(taps[n] - 1 - padding[n] // strides[n])
+        high.append((spans[n] - 1 - padding[n] + more) // strides[n])
+        places.append(plain(x.shape[n - rank] + low[n] + high[n] - taps[n] + 1))
+    window, lead = _Window.of(rank, taps, [1], [1]), shape[:-rank]
+    y = _convolve(b, b.pad(x, low, high, 0), weight, bias, window, groups, places)
+    y = b.reshape(y, [*lead, *strides, *places])
+    phase_axes = range(len(lead), len(shape))
+    y = y.permuted([*range(len(lead)), *_paired([n + rank for n in phase_axes], phase_axes)])
+    y = b.reshape(y, [*lead, *(n * stride for n, stride in zip(places, strides, strict=True))])
+    for axis, amount, stride in zip(phase_axes, padding, strides, strict=True):
+        y = b.slice(y, axis, amount % stride, shape[axis])
+    return y
+
+
+def _paired(firsts: Sequence[Size], seconds: Sequence[Size]) -> list[Size]:
+    return [n for pair in zip(firsts, seconds, strict=True) for n in pair]
 
 
 @lowers("convolution _convolution")

@@ -38,6 +38,7 @@ def images(batch, length):
 def in_place(x, y, n):
     z = x.clone().add_(y, alpha=2).relu_().masked_fill_(n > 2, -1.0).clamp_(max=2)
     z *= 3
+    F.dropout(z, 0.5, training=False).sub_(1)
     z[n < -2] = 7.0
     return z
 
@@ -196,7 +197,10 @@ ROW_CASES = {
         ),
         lambda x, y, n: F.scaled_dot_product_attention(x[:, :1], y, y[..., :2], is_causal=True),
     ],
-    "in_place": [in_place],
+    "in_place": [
+        in_place,
+        lambda x, y, n: torch.lstm_cell(x[0], (y[0, :, :1], y[0, :, 1:2]), W[:4], W[:4, :1]),
+    ],
     "through_views": [through_views],
 }
 IMAGE_CASES = {
@@ -212,6 +216,8 @@ IMAGE_CASES = {
             F.conv3d(x[:, None], seeded(2, 1, 2, 2, 2)),
         ],
         lambda x, y: F.conv_transpose2d(x, seeded(4, 3, 3, 2), W[0], 2, 1, 1, groups=2),
+        lambda x, y: [F.conv_transpose2d(x, seeded(4, 2, k, 4), stride=(3, 2)) for k in (2, 3)],
+        lambda x, y: F.conv_transpose1d(y, seeded(4, 5, 3), BIAS, 2, 4, 1, dilation=3),
         lambda x, y: aten.convolution(y, seeded(4, 2, 3), None, [1], [3], [2], True, [0], 1),
     ],
     "pooling": [
@@ -233,7 +239,9 @@ IMAGE_CASES = {
     "resampling": [
         lambda x, y: [F.interpolate(x, scale_factor=2), F.interpolate(x, (5, 4), mode="bilinear")],
         lambda x, y: F.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True),
-        lambda x, y: [F.pad(x, (1, 2, 2, 0), mode) for mode in ("reflect", "replicate")],
+        lambda x, y: [
+            F.pad(x, (1, 2, 2, 0), mode) for mode in ("reflect", "replicate", "circular")
+        ],
         lambda x, y: [F.pixel_shuffle(x, 2), F.unfold(x, 2)],
     ],
 }
