@@ -26,6 +26,7 @@ from layline.arguments import (
 from layline.errors import LaylineError
 from layline.printing import save
 from layline.progress import Progress
+from layline.ragged_calls import RaggedCalls
 from layline.reading import context, parse, verify, without_garbage_collection
 from layline.solvers.layout.strategies import STRATEGIES
 from layline.state import StateSource, declare_state
@@ -36,6 +37,7 @@ from layline.transforms.state import State
 from layline.transforms.stored_arguments import state_results
 from layline.transforms.symbols import find_entry, isolate_entry
 from layline.transforms.target import Executable, Options, Target, find_target
+from layline.transforms.timeline import Timeline
 from layline.transforms.unpad import UnpadPass
 
 if TYPE_CHECKING:
@@ -80,6 +82,10 @@ class Model:
     def statistics(self) -> dict[str, float]:
         """`conversions` between layouts, and the latest run's `peak_bytes` and any `cycles`."""
         return {"conversions": self._conversions, **self._executable.statistics()}
+
+    def timeline(self, *arguments: Any) -> Timeline | None:
+        """When each op ran in one call on these NumPy arrays, if the target can tell."""
+        return self._executable.timeline(*arguments)
 
     def working_dtypes(self) -> Sequence[np.dtype]:
         """Number formats that the target computes in, beyond the model's own."""
@@ -138,7 +144,7 @@ def compile(
     dynamic: "Dynamic" = None,
     save_mlir: PathLike | None = None,
 ) -> Model:
-    """Compiles a path, IR text, xDSL module or PyTorch model, which is left as it was.
+    """Compiles a path, IR or kernel text, xDSL module or PyTorch model, which is left as it was.
 
     A `torch.nn.Module` needs `example_inputs`, and the result takes and returns tensors as the
     module does. Options then name an argument by its name in `forward` or by its index among the
@@ -203,6 +209,8 @@ def compile(
         typical = read_shapes(signature, imported.shapes(shapes) if imported else shapes)
         if example_inputs is not None:
             kept = values | state_results(function)
+            if calls := RaggedCalls.of(function, signature, values):
+                example_inputs = calls.arrays(example_inputs)
             typical = _example_shapes(signature, kept, example_inputs) | typical
         on_device = read_numbers(signature, resident)
         if save_mlir is not None:
@@ -288,6 +296,7 @@ def build(
     """Lowers and loads a module from `read_model`. Arguments are numbered before binding."""
     name, free = function.sym_name.data, free_arguments(Signature.of(function), weights)
     keeps_state = bool(state_results(function))
+    calls = RaggedCalls.of(function, Signature.of(function), weights)
     options, borrowed = lower(
         module, function, target, options, weights, shapes, resident, mask, progress
     )
@@ -298,7 +307,10 @@ def build(
     elif keeps_state:
         raise LaylineError(f"target '{target}' does not take --state")
     borrowed.give_back()
-    return Model(executable, module, name, target, options)
+    model = Model(executable, module, name, target, options)
+    if calls:
+        model.__call__ = calls.around(model.__call__)
+    return model
 
 
 def lower(

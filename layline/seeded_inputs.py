@@ -10,6 +10,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from layline.dialects.diagnostics import error_at
+from layline.ragged_signature import made_up_sizes
 from layline.targets.common.signature import Parameter
 from layline.targets.common.stored import logical_signature
 
@@ -96,7 +97,9 @@ def candidate_inputs(
     The first set serves unless the model computes on its indices before it uses them.
     """
     parameters = logical_signature(function).parameters
-    sizes = [_shape_of(p, (shapes or {}).get(number)) for number, p in enumerate(parameters)]
+    consistent, lengths = made_up_sizes(function, shapes or {}, DEFAULT_SIZE, seed)
+    shapes = {**(shapes or {}), **consistent}
+    sizes = [_shape_of(p, shapes.get(number)) for number, p in enumerate(parameters)]
     needs = _needs_of(function, sizes)
     numbers = range(len(parameters)) if wanted is None else wanted
     has_integers = any(parameters[number].dtype.kind in "iu" for number in numbers)
@@ -106,7 +109,9 @@ def candidate_inputs(
         arrays: list[np.ndarray] = []
         for number in numbers:
             dtype = parameters[number].dtype
-            if dtype.kind in "biu":
+            if number in lengths:
+                values = lengths[number]
+            elif dtype.kind in "biu":
                 fitting = min(cap, 2 if dtype.kind == "b" else np.iinfo(dtype).max)
                 values = _integers(rng, sizes[number], needs[number], fitting)
             else:

@@ -158,7 +158,7 @@ def test_typical_shapes_are_renumbered_after_binding(option, monkeypatch):
         ({"threads": 0}, "threads must be"),
         ({"layout": "best"}, "unknown layout strategy"),
         ({"entry": "main"}, "no function @main; the module has @add"),
-        ({"source": 3}, "must be a path, IR text or xDSL module"),
+        ({"source": 3}, "must be a path, IR text, xDSL module or"),
         ({"source": identity("f32", "a") + identity("f32", "b")}, "one of @a, @b"),
         ({"source": "module {}"}, "no function to run"),
         ({"source": identity("tensor<*xf32>")}, "not supported"),

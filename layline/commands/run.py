@@ -3,39 +3,24 @@
 import argparse
 import json
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from importlib.metadata import entry_points
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from layline import api
-from layline.arguments import (
-    parameter_of,
-    read_named_arrays,
-    read_number,
-    read_numbers,
-    read_shapes,
-    read_weights,
-)
 from layline.arrays import write_npz
+from layline.commands.job import Arrays, Job
 from layline.comparison import TOLERANCES, Comparison, compare
 from layline.dialects.element_types import dtype_of, has_dtype
 from layline.errors import LaylineError, Location
 from layline.reading import without_garbage_collection
-from layline.seeded_inputs import candidate_inputs
 from layline.solvers.layout.strategies import STRATEGIES
-from layline.state import call_with_state, declare_state
-from layline.targets.common.signature import Signature
-from layline.targets.common.stored import logical_signature
 from layline.transforms.evaluator.interpreter import format_shape
-from layline.transforms.stored_arguments import state_results
 from layline.transforms.symbols import find_entry
 from layline.transforms.unpad import zero_padding
-
-Arrays = Sequence[np.ndarray]
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +29,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "model",
         metavar="MODEL",
-        help="an .mlir file, from any stage of compilation; - reads standard input",
+        help="a .lay file, or an .mlir file from any stage of compilation; - reads standard input",
     )
     targets = ", ".join(sorted(entry_points(group="layline.targets").names))
     add("--target", default="cpu", help=f"one of {targets} (default: cpu)")
@@ -88,50 +73,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timing-only", action="store_true", help="have a simulator only count cycles")
     add("--trace", metavar="FILE", help="write a simulator's trace")
     add("--json", action="store_true", help="print one JSON object")
-
-
-def _read_inputs(
-    path: str, signature: Signature, free: Sequence[int], state: Iterable[int]
-) -> tuple[Arrays, dict[int, np.ndarray]]:
-    given, expected = read_named_arrays(signature, path)
-    for number in state:
-        parameter = signature.parameters[number]
-        given.setdefault(number, np.zeros(parameter.shape, parameter.dtype))
-    if missing := [f"arg{number}" for number in free if number not in given]:
-        listed = ", ".join(missing[:8]) + (", ..." if len(missing) > 8 else "")
-        raise LaylineError(f"no array for {listed}", Location(path))
-    return [parameter_of(signature, number).convert(given[number]) for number in free], expected
-
-
-class _Run(NamedTuple):
-    inputs: Arrays
-    results: Arrays
-    seconds: float
-
-
-def _run_once(model: api.Model, free: Sequence[int], inputs: Arrays) -> _Run:
-    seconds = 0.0
-
-    def call(*arguments: np.ndarray) -> Arrays:
-        nonlocal seconds
-        started = time.perf_counter()
-        returned = model(*arguments)
-        seconds = time.perf_counter() - started
-        return () if returned is None else returned if isinstance(returned, tuple) else [returned]
-
-    results = call_with_state(call, model.state, dict(zip(free, inputs, strict=True)))
-    return _Run(inputs, list(map(np.asarray, results)), seconds)
-
-
-def _first_accepted(model: api.Model, free: Sequence[int], candidates: Iterable[Arrays]) -> _Run:
-    errors: list[LaylineError] = []
-    for inputs in candidates:
-        try:
-            return _run_once(model, free, inputs)
-        except LaylineError as error:
-            errors.append(error)
-    note = "note: the inputs were made up; set their sizes with --shape, or give --inputs"
-    raise LaylineError(errors[0].message, errors[0].location, [*errors[0].notes, note])
 
 
 def _default_tolerance(module: ModuleOp, model: api.Model) -> float:
@@ -189,41 +130,14 @@ def run(args: argparse.Namespace) -> int:
         raise LaylineError("--seed and --tolerance must be finite and not negative")
     if args.timing_only and (args.check or args.output is not None):
         raise LaylineError("--timing-only computes no results for --check or --output")
-    options = api.make_options(
-        machine=args.machine,
-        layout=args.layout,
-        threads=args.threads,
-        dump_problem=args.dump_problem,
-        precision=args.precision,
-        timing_only=args.timing_only,
-        trace=args.trace,
-    )
-    source = "-" if args.model == "-" else Path(args.model)  # Never taken for IR text.
     started = time.perf_counter()
     with without_garbage_collection():
-        module, function = api.read_model(source, args.entry)
-        signature = logical_signature(function)
-        weights, shapes = read_weights(signature, args.weights), read_shapes(signature, args.shape)
-        declare_state(function, args.state, weights)
-        free = api.free_arguments(signature, weights)
-        inputs: Arrays = ()
-        expected: dict[int, np.ndarray] = {}
-        candidates: Iterable[Arrays] = ()
-        if args.inputs is None:
-            candidates = candidate_inputs(function, shapes, free, args.seed)
-        else:
-            inputs, expected = _read_inputs(args.inputs, signature, free, state_results(function))
-            shapes = {number: x.shape for number, x in zip(free, inputs, strict=True)} | shapes
-        original = module.clone() if args.check else module
-        resident = read_numbers(signature, args.resident)
-        mask = read_number(signature, args.mask)
-        model = api.build(module, function, args.target, options, weights, shapes, resident, mask)
+        job = Job(args, args.timing_only, args.trace)
+        job.choose_inputs(args.inputs, args.seed)
+        original = job.module.clone() if args.check else job.module
+        model = job.build()
     compile_seconds = time.perf_counter() - started
-    inputs, results, run_seconds = (
-        _first_accepted(model, free, candidates)
-        if args.inputs is None
-        else _run_once(model, free, inputs)
-    )
+    inputs, results, run_seconds = job.run(model)
     statistics = model.statistics()
     report: dict[str, Any] = {
         "target": args.target,
@@ -238,14 +152,15 @@ def run(args: argparse.Namespace) -> int:
     }
     comparisons: dict[str, Comparison] = {}
     if args.check:
+        expected = job.expected
         against = str(args.inputs) if expected else "the reference"
         if not expected:
             reference = api.compile(
-                original, target="reference", entry=model.entry, weights=weights
+                original, target="reference", entry=model.entry, weights=job.weights
             )
-            expected = dict(enumerate(_run_once(reference, free, inputs).results))
-        if mask is not None:
-            lowered, given = find_entry(model.module, model.entry), inputs[free.index(mask)]
+            expected = dict(enumerate(job.run_on(reference, inputs).results))
+        if job.mask is not None:
+            lowered, given = find_entry(model.module, model.entry), inputs[job.free.index(job.mask)]
             expected = {n: zero_padding(lowered, given, n, x) for n, x in expected.items()}
         tolerance = (
             _default_tolerance(original, model) if args.tolerance is None else args.tolerance
