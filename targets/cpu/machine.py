@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -49,14 +50,17 @@ class Machine:
 
     def check_runnable(self) -> None:
         """Refuses a machine whose code would stop this host with an illegal instruction."""
-        host = host_machine()
-        if self.architecture != host.architecture:
-            cause = f"it is {self.architecture} and this host is {host.architecture}"
-        elif missing := [name for name in self.features if not host.has(name)]:
-            cause = f"this host lacks {', '.join(missing)}"
-        else:
-            return
-        raise LaylineError(f"cannot run code for machine '{self.name}': {cause}")
+        if cause := why_not_runnable(self.triple, self.features):
+            raise LaylineError(f"cannot run code for machine '{self.name}': {cause}")
+
+
+def why_not_runnable(triple: str, features: Iterable[str]) -> str | None:
+    host, architecture = host_machine(), _architecture(triple)
+    if architecture != host.architecture:
+        return f"it is {architecture} and this host is {host.architecture}"
+    if missing := [name for name in features if not host.has(name)]:
+        return f"this host lacks {', '.join(missing)}"
+    return None
 
 
 def load_machine(machine: str | os.PathLike[str] | None = None) -> Machine:
@@ -67,18 +71,26 @@ def load_machine(machine: str | os.PathLike[str] | None = None) -> Machine:
 
 
 @cache
+def built_in_machines() -> tuple[Machine, ...]:
+    return tuple(_read(MachineFile(path)) for path in sorted(_FOLDER.glob("*.toml")))
+
+
+@cache
 def host_machine() -> Machine:
     """The widest built-in machine that this computer can run, with its own CPU and caches."""
     features = tuple(sorted(name for name, present in host_features().items() if present))
-    built_in = sorted(
-        (_read(MachineFile(path)) for path in _FOLDER.glob("*.toml")),
-        key=lambda machine: machine.vector_bytes,
-    )
-    runnable = [machine for machine in built_in if set(machine.features) <= set(features)]
+    triple = llvm.get_process_triple()
+    if _architecture(triple) == "aarch64":  # LLVM lists no features on macOS.
+        features = tuple(sorted({*features, "neon"}))
+    runnable = [
+        machine
+        for machine in built_in_machines()
+        if machine.architecture == _architecture(triple) and set(machine.features) <= set(features)
+    ]
     return replace(
-        runnable[-1] if runnable else built_in[0],
+        max(runnable, key=lambda machine: machine.vector_bytes, default=load_machine("sse2")),
         name="host",
-        triple=llvm.get_process_triple(),
+        triple=triple,
         cpu=llvm.get_host_cpu_name(),
         features=features,
         cores=available_cores(),

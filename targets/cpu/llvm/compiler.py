@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -42,6 +42,23 @@ class Compiler:
     def object_code(self, module: ir.Module, optimize: bool = True) -> bytes:
         """Without `optimize`, compiles several times faster to somewhat slower code."""
         with self._prepared([module], optimize) as (parsed, target):
+            return target.emit_object(parsed)
+
+    def linked_object(
+        self, modules: Sequence[ir.Module], public: Collection[str], shared: Mapping[str, str]
+    ) -> bytes:
+        """One object, in which every function that is not `public` is local.
+
+        `shared` renames variables, of which the system's linker then keeps one for all objects.
+        """
+        with self._prepared(modules, optimize=True) as (parsed, target):
+            for function in parsed.functions:
+                if not function.is_declaration and function.name not in public:
+                    function.linkage = "internal"
+            for variable in parsed.global_variables:
+                if variable.name in shared:
+                    variable.name, variable.linkage = shared[variable.name], "weak_any"
+                    variable.visibility = "hidden"
             return target.emit_object(parsed)
 
     def assembly(self, *modules: ir.Module) -> str:
@@ -127,8 +144,9 @@ def _simplify(module: Any, target: Any) -> None:
 def _target_machine(triple: str, cpu: str, features: str, optimize: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    abi = "lp64d" if triple.startswith("riscv64") else ""  # Linux passes floats in registers.
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu, features, opt=2 if optimize else 0, reloc="pic", codemodel="small"
+        cpu, features, opt=2 if optimize else 0, reloc="pic", codemodel="small", abiname=abi
     )
 
 

@@ -1,0 +1,94 @@
+"""`layline compile`: writes a model as an object file and a C header."""
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+
+from xdsl.dialects.builtin import StringAttr
+
+from layline import api
+from layline.arguments import read_number, read_numbers, read_shapes, read_weights
+from layline.commands.run import add_model_arguments
+from layline.errors import LaylineError, Location
+from layline.files import replacing
+from layline.progress import Progress
+from layline.reading import without_garbage_collection
+from layline.state import declare_state
+from layline.targets.common.stored import logical_signature
+from layline.targets.cpu.dialect import MACHINE
+from layline.targets.cpu.machine import load_machine
+from layline.targets.cpu.shipping.interface import check_prefix, prefix_from
+from layline.targets.cpu.shipping.objects import Shipment, ship
+from layline.transforms.symbols import find_entry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--output", "-o", metavar="FILE", required=True, help="the object; the header gets .h")
+    add("--name", metavar="PREFIX", help="starts every C name (default: the output's name)")
+    add(
+        "--external-weights",
+        action="store_true",
+        help="put the weights in a .weights file beside the object, instead of inside it",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.target != "cpu":
+        raise LaylineError(f"only the cpu target makes object files, not '{args.target}'")
+    paths = _output_paths(args)
+    prefix = prefix_from(paths[0].stem) if args.name is None else args.name
+    check_prefix(prefix)
+    with without_garbage_collection(), Progress() as progress:
+        shipment = _compile(args, prefix, progress)
+    contents = [shipment.object_file, [shipment.header.encode()], [shipment.weights or b""]]
+    with ExitStack() as files:
+        for path, pieces in zip(paths, contents, strict=False):
+            with files.enter_context(replacing(path)).open("wb") as file:
+                file.writelines(pieces)
+    return 0
+
+
+def _output_paths(args: argparse.Namespace) -> list[Path]:
+    """Of the object, the header and any weights."""
+    output = Path(args.output)
+    if output.is_dir() or not output.name or output.suffix.lower() in (".h", ".weights", ".so"):
+        raise LaylineError("-o must name an object file, such as model.o", Location(args.output))
+    suffixes = [".h", *[".weights"] * args.external_weights]
+    paths = [output, *map(output.with_suffix, suffixes)]
+    inputs = {Path(name).resolve() for name in (args.model, args.weights, args.machine) if name}
+    for path in paths:
+        if path.exists() and path.resolve() in inputs:
+            raise LaylineError("this input would be overwritten", Location(str(path)))
+    return paths
+
+
+def _compile(args: argparse.Namespace, prefix: str, progress: Progress) -> Shipment:
+    options = api.make_options(
+        machine=args.machine,
+        layout=args.layout,
+        threads=args.threads,
+        dump_problem=args.dump_problem,
+        precision=args.precision,
+        timing_only=False,
+        trace=None,
+    )
+    progress("reading")
+    module, function = api.read_model("-" if args.model == "-" else Path(args.model), args.entry)
+    signature = logical_signature(function)
+    weights, shapes = read_weights(signature, args.weights), read_shapes(signature, args.shape)
+    declare_state(function, args.state, weights)
+    resident, mask = read_numbers(signature, args.resident), read_number(signature, args.mask)
+    api.lower(module, function, "cpu", options, weights, shapes, resident, mask, progress)
+    progress("generating code")
+    scheduled = module.attributes[MACHINE]
+    assert isinstance(scheduled, StringAttr)
+    return ship(
+        find_entry(module, signature.function_name),
+        load_machine(scheduled.data),
+        prefix,
+        api.free_arguments(signature, weights),
+        options.threads,
+        args.external_weights,
+    )
