@@ -55,6 +55,8 @@ class GemmSchedule(NamedTuple):
     """The register tile is `rows` by `vectors` registers."""
     depth: int
     """How much of the sum is taken at a time."""
+    staged: int | None = None
+    """1 packs each stretch of the vector operand on the stack before it is used."""
 
 
 class AttentionSchedule(NamedTuple):

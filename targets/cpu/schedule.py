@@ -16,7 +16,6 @@ from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.targets.cpu import dialect as cpu
 from layline.targets.cpu.machine import Machine, load_machine
 from layline.targets.cpu.plans import Planner, compute_op, layouts_in, parts_for
-from layline.targets.cpu.plans.products import product_for
 from layline.targets.cpu.plans.slices import MapPlanner
 from layline.transforms.extents import Dim, Extent
 from layline.transforms.typical_sizes import UNKNOWN_EXTENT, TypicalSizes
@@ -72,7 +71,7 @@ def _schedule(launch: memory.LaunchOp, machine: Machine, sizes: TypicalSizes) ->
         schedule, cycles, parts = planner.plan(layouts)
         kind = cpu.KERNEL_OPS[type(schedule)]
         if isinstance(schedule, cpu.GemmSchedule):
-            product = product_for(planner.place(planner.formulas[0], layouts), schedule)
+            product = planner.product(layouts, schedule)
             assert product is not None
             tensors = (op.results[0], product.broadcast.read.tensor)
             stores, reads = (len(layouts[t].factors) > layouts[t].rank for t in tensors)

@@ -25,6 +25,8 @@ from layline.targets.cpu.kernels.gemm import emit_gemm
 from layline.targets.cpu.kernels.halos import emit_halo
 from layline.targets.cpu.kernels.loops import emit_loops
 from layline.targets.cpu.kernels.ragged import emit_map
+from layline.targets.cpu.kernels.triangle import TriangularGemm
+from layline.targets.cpu.kernels.varying_gemm import VaryingGemm
 from layline.targets.cpu.llvm.builder import Builder
 from layline.targets.cpu.llvm.types import I32, I64, PTR
 from layline.targets.cpu.machine import Machine
@@ -32,7 +34,6 @@ from layline.targets.cpu.plans import Planner, compute_op, layouts_in
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.attention import Attention
 from layline.targets.cpu.plans.loops import plan_loops
-from layline.targets.cpu.plans.products import product_for
 from layline.targets.cpu.plans.slices import layouts_for
 from layline.targets.cpu.runtime.program import Failure
 from layline.transforms.expressions import Read
@@ -98,16 +99,23 @@ def _emit_op(
         assert isinstance(op, nn.AttentionOp)
         emit_attention(frame, attention, schedule, op.zero_masked is not None)
         return
-    *earlier, last = (planner.place(formula, layouts) for formula in (*first, *planner.formulas))
+    *earlier, last = (planner.place(formula, layouts) for formula in (*first, *planner.exact))
     if earlier:
         frame.go_alone()
     for placed in earlier:
         emit_loops(frame, placed, plan_loops(placed)[0])
     if isinstance(schedule, GemmSchedule):
-        product = product_for(last, schedule)
+        product = planner.product(layouts, schedule)
         if product is None or (levels := product.levels()) is None:
             raise _misfit(kernel)
-        emit_gemm(frame, product, levels, schedule)
+        if not (planner.triangle or schedule.staged or isinstance(kernel, RaggedOp)):
+            emit_gemm(frame, product, levels, schedule)
+        elif frame.return_if_empty(product.placed.formula):
+            return
+        elif planner.triangle:
+            TriangularGemm(frame, product, schedule, planner.triangle).emit()
+        else:
+            VaryingGemm(frame, product, levels, schedule).emit()
     elif _suits(schedule, last):
         emit_loops(frame, last, schedule)
     else:

@@ -15,12 +15,14 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import REPLICA, Layout, LayoutAttr, layout_of
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import constant_of
-from layline.targets.cpu.dialect import Schedule
+from layline.targets.cpu.dialect import GemmSchedule, Schedule
 from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.attention import attention_formula, plan_attention
 from layline.targets.cpu.plans.loops import plan_loops
-from layline.targets.cpu.plans.products import plan_product
+from layline.targets.cpu.plans.products import Product, plan_product, product_for
+from layline.targets.cpu.plans.staging import can_stage, staged_if_faster
+from layline.targets.cpu.plans.triangles import Triangle
 from layline.transforms.extents import Extent
 from layline.transforms.formulas import Formula
 from layline.transforms.inlining import COMPUTE_OPS, formulas_of
@@ -43,21 +45,43 @@ class Planner:
         self.size_of = size_of
 
     @cached_property
-    def formulas(self) -> list[Formula]:
+    def exact(self) -> list[Formula]:
         return formulas_of(self.op)
+
+    @cached_property
+    def triangle(self) -> Triangle | None:
+        return Triangle.of(self.exact[0]) if len(self.exact) == 1 else None
+
+    @cached_property
+    def formulas(self) -> list[Formula]:
+        """What layouts should suit. A triangular product appears with all of its terms."""
+        return [self.triangle.whole] if self.triangle else self.exact
 
     @cached_property
     def attention(self) -> Formula | None:
         return attention_formula(self.op) if isinstance(self.op, nn.AttentionOp) else None
 
     def place(self, formula: Formula, layouts: Mapping[SSAValue, Layout]) -> Placed:
-        return Placed(formula, layouts, self.machine, self.size_of).merged()
+        placed = Placed(formula, layouts, self.machine, self.size_of)
+        return placed if self.triangle and formula is self.triangle.whole else placed.merged()
+
+    def product(self, layouts: Mapping[SSAValue, Layout], schedule: GemmSchedule) -> Product | None:
+        """The product that a schedule describes, if it can run that way."""
+        placed = self.place(self.formulas[-1], layouts)
+        if self.triangle:
+            return None if schedule.staged else self.triangle.product_for(placed, schedule)
+        product = product_for(placed, schedule)
+        return None if product and schedule.staged and not can_stage(product, schedule) else product
 
     def plan(self, layouts: Mapping[SSAValue, Layout]) -> Plan:
         if self.attention and (found := plan_attention(self.place(self.attention, layouts))):
             return _plan(*found)
-        *earlier, last = (self.place(formula, layouts) for formula in self.formulas)
+        if self.triangle and (found := self.triangle.plan(self.place(self.formulas[0], layouts))):
+            return _plan(*found)
+        *earlier, last = (self.place(formula, layouts) for formula in self.exact)
         product = None if earlier else plan_product(last)
+        if product:
+            product = staged_if_faster(last, *product)
         if product and product[1] < 2 * _ideal_cycles(last):
             return _plan(*product)
         schedule, cycles = plan_loops(last)

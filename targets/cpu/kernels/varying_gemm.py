@@ -1,0 +1,66 @@
+"""`cpu.gemm` for matrices whose width changes from one slice or call to the next."""
+
+from dataclasses import replace
+from functools import partial
+
+from layline.targets.cpu.dialect import GemmSchedule
+from layline.targets.cpu.kernels.frame import Frame
+from layline.targets.cpu.kernels.gemm import Gemm
+from layline.targets.cpu.kernels.microkernel import Microkernel, Source, Steps, Tile
+from layline.targets.cpu.kernels.scope import Scope
+from layline.targets.cpu.llvm.builder import Index
+from layline.targets.cpu.llvm.types import PTR
+from layline.targets.cpu.plans.products import Level, Product
+
+
+class VaryingGemm(Gemm):
+    """The last panel takes only as many vectors as it needs.
+
+    If the schedule says so, each stretch of a panel is packed on the stack as it is first used.
+    That needs no pass over the operand beforehand, and no memory to hold it.
+    """
+
+    def __init__(
+        self, frame: Frame, product: Product, levels: list[Level], schedule: GemmSchedule
+    ) -> None:
+        super().__init__(frame, product, levels, schedule)
+        self.stage = None
+        if schedule.staged:
+            self.stage = self.b.scratch(self.fold.type, (schedule.depth + 1) * self.width)
+            self.staged_from = self.b.scratch(PTR)
+            self.b.write(self.staged_from, 0, PTR, PTR(None))
+
+    def _panel(
+        self, scope: Scope, column: Index, columns: Index | None, first: Index, last: Index
+    ) -> None:
+        widest, panel = self.schedule, partial(super()._panel, scope, column, columns, first, last)
+        if columns is None or isinstance(columns, int):
+            return panel()
+
+        def narrow(vectors: int) -> None:
+            self.schedule = widest._replace(vectors=vectors)
+            panel()
+            self.schedule = widest
+
+        fewer = {vectors: partial(narrow, vectors) for vectors in range(1, widest.vectors)}
+        self.b.cases(self.b.ceildiv(columns, self.product.lanes), fewer, panel)
+
+    def multiply(self, kernel: Microkernel, sums: list[Steps], top: Index, start: Index) -> Tile:
+        if self.stage is None:
+            return kernel.run(sums)
+        b, (steps,), lanes, element = self.b, sums, kernel.lanes, self.fold.type
+        width = len(kernel.masks) * lanes
+        with b.when(b.compare("!=", b.read(self.staged_from, 0, PTR), kernel.panel.pointer)):
+            b.write(self.staged_from, 0, PTR, kernel.panel.pointer)
+            with b.loop(0, steps.trips) as trip:
+                row = kernel.panel.moved(b, b.mul(trip.index, steps.vector))
+                for n, mask in enumerate(kernel.masks):
+                    place = b.add(b.mul(trip.index, width), n * lanes)
+                    b.write(self.stage, place, element, row.load(b, n * lanes, lanes, mask))
+        packed = replace(
+            kernel,
+            panel=Source(self.stage, element),
+            masks=[None] * len(kernel.masks),
+            prefetch=None,
+        )
+        return packed.run([steps._replace(vector=width)])
