@@ -52,11 +52,11 @@ class UnpadPass(ModulePass):
 def _unpad(function: FuncOp, mask: Mask) -> None:
     graph = TokenGraph(function, mask)
     provers = (Prover(graph, reading) for reading in mask.readings())
-    plan = Plan(max(provers, key=lambda prover: prover.evidence))
+    plan = Plan(max(provers, key=Prover.evidence))
     summed = sum(packing.summed is not None for packing in plan.packed.values())
     remark(
         function,
         f"padding is where the mask is {plan.mask.convention.description}: "
-        f"{len(plan.packed) - summed} ops run on packed tokens, and {summed} on each sequence",
+        f"{len(plan.packed) - summed} op(s) run on packed tokens, and {summed} on each sequence",
     )
     record(function, plan.mask, apply_plan(plan))

@@ -10,9 +10,10 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from layline.dialects import layout, nn
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.transforms.dataflow import Dataflow
+from layline.transforms.expressions import Read
 from layline.transforms.extents import Dim, Extent, extent_of
 from layline.transforms.indexing import loops_in
-from layline.transforms.kernels import outside_values
+from layline.transforms.kernels import outside_values, updated_operand
 from layline.transforms.unpad.mask import Axes, Mask
 from layline.transforms.unpad.sites import Access, Site, affine_indices, producer_in, site_of
 
@@ -56,7 +57,7 @@ class TokenGraph:
         return value not in self.data and len(pairs) == 1 and not self.features(value, pairs[0])
 
     def loops(self, site: Site, access: Access, axes: Axes) -> Axes | None:
-        """The loops that run over these axes of an access, each over all of its own and no other."""
+        """The loops that run over these axes of an access, each over the whole of one alone."""
         indices = affine_indices(access)
         found: list[int | None] = []
         for axis in axes:
@@ -66,7 +67,7 @@ class TokenGraph:
                 others = filter(None, (*indices[:axis], *indices[axis + 1 :]))
                 if loop is None or loop in loops_in(others):
                     return None
-                if not _may_equal(site.extents[loop], extent_of(access.tensor, axis)):
+                if not self._spans(access, site.extents[loop], extent_of(access.tensor, axis)):
                     return None
             found.append(loop)
         batch, sequence = found
@@ -80,6 +81,12 @@ class TokenGraph:
         """Every pair of loops that runs over the positions of something that the site reads."""
         found = (self.loops(site, x, axes) for x in site.accesses for axes in self.axes(x.tensor))
         return list(dict.fromkeys(filter(None, found)))
+
+    def _spans(self, access: Access, trips: Extent, size: Extent) -> bool:
+        if isinstance(access, Read):
+            return trips == size or not (isinstance(trips, int) and isinstance(size, int))
+        # A gather may read only the start of a dimension. Hugging Face reads its masks that way.
+        return trips == size if access.tensor in self.data else _may_equal(trips, size)
 
     def _classify(self) -> None:
         for op in self.flow.ops():
@@ -143,6 +150,7 @@ class TokenGraph:
         if isinstance(op, _KEEPS_AXES) and len(shape_of(op.results[0])) == len(shape_of(value)):
             yield op.results[0], axes
         site = self.sites.get(op)
+        yield from ((r, axes) for r in op.results if site and updated_operand(op, r.index) is value)
         for access in site.accesses if site else ():
             indices = affine_indices(access) if access.tensor is value else ()
             if not (site and indices and (index := indices[axes.sequence])):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import exp, inf, isnan
+from operator import add, mul, neg, sub, truediv
 from typing import NamedTuple
 
 import numpy as np
@@ -29,16 +30,18 @@ class Bounds(NamedTuple):
 ACTIVATION = Bounds(-4096.0, 4096.0, assumed=True)
 """What a value that the model computes from its data is taken to lie within."""
 
+_ANY_FLOAT = Bounds(-inf, inf)
+"""The only bounds that include NaN."""
 _POSITION = Bounds(0, 2**31)
 
 # Each is monotonic in each operand, so is largest and smallest at a corner.
 _CORNERS: dict[str, Callable[..., float]] = {
-    **dict.fromkeys(("arith.addf", "arith.addi"), lambda a, b: a + b),
-    **dict.fromkeys(("arith.subf", "arith.subi"), lambda a, b: a - b),
-    **dict.fromkeys(("arith.mulf", "arith.muli"), lambda a, b: a * b),
+    **dict.fromkeys(("arith.addf", "arith.addi"), add),
+    **dict.fromkeys(("arith.subf", "arith.subi"), sub),
+    **dict.fromkeys(("arith.mulf", "arith.muli"), mul),
     **dict.fromkeys(("arith.extf", "arith.truncf"), lambda a: a),
     **dict.fromkeys(("arith.extsi", "arith.index_cast", "arith.sitofp"), lambda a: a),
-    "arith.negf": lambda a: -a,
+    "arith.negf": neg,
     "math.fma": lambda a, b, c: a * b + c,
 }
 _EXTREMES: dict[str, Callable[[float, float], float]] = {
@@ -49,13 +52,13 @@ _EXTREMES: dict[str, Callable[[float, float], float]] = {
 
 def anything(type: Attribute) -> Bounds:
     if isinstance(type, AnyFloat):
-        return Bounds(-inf, inf)
+        return _ANY_FLOAT
     width = getattr(type, "bitwidth", 64)
     return Bounds(0, 1) if type == i1 else Bounds(-(2 ** (width - 1)), 2 ** (width - 1) - 1)
 
 
 def exactly(number: float) -> Bounds:
-    return Bounds(-inf, inf) if isnan(number) else Bounds(number, number)
+    return _ANY_FLOAT if isnan(number) else Bounds(number, number)
 
 
 def evaluate(roots: Sequence[Expr], leaf: Callable[[Expr], Bounds]) -> dict[Expr, Bounds]:
@@ -104,13 +107,13 @@ def _applied(expr: Apply, operands: Sequence[Bounds]) -> Bounds:
         return exactly(1)
     if expr.operands[0].type == i1:  # Signed ops read a true bit as -1.
         return first if name in ("arith.extui", "arith.uitofp") else anything(expr.type)
-    if name in _EXTREMES:
+    if name in _EXTREMES and _ANY_FLOAT not in operands:
         choose = _EXTREMES[name]
         extreme = Bounds(choose(first.low, last.low), choose(first.high, last.high), assumed)
         return _hull(*operands) if assumed and extreme.point is not None else extreme
     function = _CORNERS.get(name)
     if name == "arith.divf" and not last.low <= 0 <= last.high:
-        function = lambda a, b: a / b  # noqa: E731
+        function = truediv
     if name == "math.exp" and first.high < 0:
         function = exp
     if function is None:
@@ -127,7 +130,7 @@ def _applied(expr: Apply, operands: Sequence[Bounds]) -> Bounds:
 def _compared(expr: Apply, left: Bounds, right: Bounds) -> Bounds | None:
     """The outcome, if it is the same for every sign that `left - right` can have."""
     is_float = expr.name == "arith.cmpf"
-    if is_float and anything(expr.operands[0].type) in (left, right):  # It may be NaN.
+    if _ANY_FLOAT in (left, right):
         return None
     if not is_float and (expr.predicate or "").startswith("u"):
         return None

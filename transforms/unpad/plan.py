@@ -217,6 +217,8 @@ class Plan:
 
     def _pick(self, site: Site, access: Access, axes: Axes) -> bool:
         """Notes an access to one position of each sequence, if that is what it is."""
+        if site.nest and any(output.init is access.tensor for output in site.nest.outputs):
+            return False  # Every other position passes through to the result.
         position = index_expressions(access)[axes.sequence]
         batch = None if axes.batch is None else (i := affine_indices(access)[axes.batch]) and i.loop
         if not loops_used(position) <= {batch} or len(self.graph.axes(access.tensor)) > 1:

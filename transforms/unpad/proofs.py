@@ -1,8 +1,7 @@
 """Proves that padded positions are hidden, by evaluating ops with the mask's value filled in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Flag, auto
-from functools import cached_property
 from itertools import combinations
 from math import inf
 
@@ -72,17 +71,17 @@ class Prover:
         pairs = self.graph.token_loops(site)
         return [p for p in pairs if p.sequence in site.mixed and p.batch not in site.mixed]
 
-    @cached_property
-    def evidence(self) -> int:
-        """How many ops give padded positions less weight than real ones."""
-        count = 0
+    def evidence(self) -> tuple[int, int]:
+        """How many ops give padded positions no weight, and how many less than real ones."""
+        hidden = lowered = 0
         for site in self.graph.sites.values():
             for loops in self.summed(site) if site.writes[0].tensor in self.graph.data else ():
                 if (score := _score(site)) is None:
-                    count += self.skips_padding(site, loops)
+                    hidden += self.skips_padding(site, loops)
                 else:
-                    count += self._padded(score, loops).high < self._real(score, loops).high
-        return count
+                    gap = self._real(score, loops).high - self._padded(score, loops).high
+                    hidden, lowered = hidden + (gap > _UNDERFLOW), lowered + (gap > 0)
+        return hidden, lowered
 
     def hides_keys(self, site: Site, keys: Axes, queries: Axes | None = None) -> Whole | None:
         """Whether a softmax or attention gives padded keys a weight of exactly 0.
@@ -160,23 +159,22 @@ class Prover:
 
     def _padded(self, expr: Expr, loops: Axes) -> Bounds:
         low, high, *_ = self.mask.convention
-        return self._bounds(expr, loops, {self.mask.argument: Bounds(low, high)}, True)
+        return self._bounds(expr, loops, Bounds(low, high), padded=True)
 
     def _real(self, expr: Expr, loops: Axes) -> Bounds:
-        usual = exactly(self.mask.convention.usual)
-        return self._bounds(expr, loops, {self.mask.argument: usual}, False)
+        return self._bounds(expr, loops, exactly(self.mask.convention.usual), padded=False)
 
-    def _bounds(
-        self, root: Expr, loops: Axes, given: Mapping[object, Bounds], padded: bool
-    ) -> Bounds:
+    def _bounds(self, root: Expr, loops: Axes, given: Bounds, padded: bool) -> Bounds:
+        """Where the mask is `given` at the position that `loops` have reached."""
+
         def leaf(expr: Expr) -> Bounds:
             is_float = isinstance(expr.type, AnyFloat)
             if not isinstance(expr, Read | Gather):
                 is_data = not isinstance(expr, Captured) or expr.value in self.graph.data
                 return ACTIVATION if is_float and is_data else anything(expr.type)
             tensor, indices = expr.tensor, affine_indices(expr)
-            if tensor in given and _is_at(indices, self.mask.axes, loops):
-                return given[tensor]
+            if tensor is self.mask.argument and _is_at(indices, self.mask.axes, loops):
+                return given
             if isinstance(op := tensor.owner, nn.SoftmaxOp):
                 silent = padded and op in self._silent
                 zero = silent and _is_at(indices, self._silent[op][0], loops)

@@ -23,7 +23,6 @@ from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.plan import Packing, Plan
 from layline.transforms.unpad.sequences import pack_attention, pack_pooling
 from layline.transforms.unpad.sites import Reshape, Site, index_expressions
-from layline.transforms.unpad.tables import build_tables
 from layline.transforms.unpad.tokens import Tokens, renumbering
 
 
@@ -34,14 +33,16 @@ def apply_plan(plan: Plan) -> list[list[Axes]]:
     first = next((op for op in ops if op in plan.packed), ops[-1])
     _hoist(plan, ops[ops.index(first) :])
     ops = list(block.ops)
-    tables = build_tables(plan, Builder(InsertPoint.before(first)), plan.mask.argument.location)
-    tokens, zeroed = Tokens(plan, tables), list[list[Axes]]()
+    tokens, zeroed = Tokens(plan, first), list[list[Axes]]()
     pooled: list[tuple[SSAValue, SSAValue]] = []
     for op in ops:
         if (packing := plan.packed.get(op)) is not None:
             values = _pack(tokens, graph.sites[op], packing)
             pairs = list(zip(op.results, values, strict=True))
-            tokens.packed.update(pairs) if packing.tokens else pooled.extend(pairs)
+            if packing.tokens:
+                tokens.packed.update(pairs)
+            else:
+                pooled += pairs
         elif isinstance(op, ReturnOp):
             zeroed = [graph.axes(value) if value in graph.data else [] for value in op.operands]
             for number, (value, pairs) in enumerate(zip(op.operands, zeroed, strict=True)):
@@ -54,8 +55,9 @@ def apply_plan(plan: Plan) -> list[list[Axes]]:
             pooled += _feed(tokens, op)
     for old, new in pooled:
         old.replace_all_uses_with(new)
+    replaced = {*plan.packed, *(old.owner for old, _ in pooled)}
     for op in reversed(ops):
-        if op in plan.packed or any(old.owner is op for old, _ in pooled):
+        if op in replaced:
             Rewriter.erase_op(op)
     remove_dead_ops(block)
     return zeroed

@@ -1,6 +1,7 @@
 """Moves expressions and tensors between the padded form and the packed one."""
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 
 from xdsl.builder import Builder
 from xdsl.dialects import arith, cf, tensor
@@ -29,7 +30,7 @@ from layline.transforms.scalar_regions import index_arithmetic
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.plan import Plan
 from layline.transforms.unpad.sites import Access, Site, index_expressions
-from layline.transforms.unpad.tables import Tables
+from layline.transforms.unpad.tables import Tables, build_tables
 
 _MISMATCH = "the mask must have the batch size and the length of the sequences that it masks"
 
@@ -41,11 +42,17 @@ class Tokens:
     and the batch loop goes.
     """
 
-    def __init__(self, plan: Plan, tables: Tables) -> None:
-        self.plan, self.graph, self.tables = plan, plan.graph, tables
+    def __init__(self, plan: Plan, first: Operation) -> None:
+        """`first` is the first op to be packed."""
+        self.plan, self.graph, self._first = plan, plan.graph, first
         self.packed: dict[SSAValue, SSAValue] = {}
         self._stored: dict[Hashable, SSAValue] = {}
         self._checked: set[tuple[Extent, Extent]] = set()
+
+    @cached_property
+    def tables(self) -> Tables:
+        builder = Builder(InsertPoint.before(self._first))
+        return build_tables(self.plan, builder, self.plan.mask.argument.location)
 
     def space(self, op: Operation, extents: Sequence[Extent], *pairs: Axes | None) -> LoopSpace:
         """Writes before `op`, with these loops running over tokens."""
