@@ -1,0 +1,1 @@
+"""Near-bank processing in memory."""

@@ -1,0 +1,128 @@
+"""Offers each op to the layout solver on the host and, in the layouts of its best plans, in memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from math import prod
+
+import numpy as np
+from xdsl.ir import Operation
+
+from layline.dialects.layout import Layout
+from layline.dialects.pim import BANK, CHANNEL, SPACE
+from layline.dialects.weights import constant_of
+from layline.targets.pim.drafts import supports
+from layline.targets.pim.estimates import Task
+from layline.targets.pim.host import host_cost, predict_transfer
+from layline.targets.pim.host_ops import HostOps
+from layline.targets.pim.machine import LANES, Machine
+from layline.targets.pim.matching import SizedMatch, match, spread_later
+from layline.targets.pim.tiling import Footprint, Plan, ceil_div
+from layline.targets.pim.tuner import cycles_of, predict, rank, tune
+from layline.transforms.kernels import tied_inits
+from layline.transforms.layout_costs import Candidate, Domains, LayoutCosts, Offer
+from layline.transforms.typical_sizes import TypicalSizes
+
+_HOPELESS = 1.5
+"""A plan that is predicted to take this many times as long as the host is not simulated."""
+_FEW_VECTORS = 16
+"""The `rule` strategy runs in memory whatever it can that uses a matrix no more often than this."""
+
+
+class _HostOffer(Offer):
+    def __init__(self, cycles: float) -> None:
+        self._host = Candidate({}, cycles, rank=1)
+
+    def candidates(self, domains: Domains) -> Iterable[Candidate]:
+        return [self._host]
+
+
+class _MemoryOffer(_HostOffer):
+    is_anchor = True
+
+    def __init__(self, machine: Machine, sized: SizedMatch, host: HostOps) -> None:
+        op, self._tensors = sized.match.op, sized.match.tensors
+        super().__init__(host.cost(op).cycles)
+        self._sized, self._task = sized, Task(machine, sized.kernel)
+        self._exchange = host.exchange(op, self._tensors).cycles
+        self._rank = 0 if sized.kernel.products[0].vectors <= _FEW_VECTORS else 2
+        # The best plan for data that is in place need not be the best for data that must move.
+        may_move = not all(map(constant_of, self._tensors)) and not sized.match.is_dynamic
+        tasks = [self._task, *[self._task._replace(moved=True)] * may_move]
+        self._plans = list(dict.fromkeys(filter(None, map(self._best_plan, tasks))))
+
+    def _best_plan(self, task: Task) -> Plan | None:
+        if not (finalists := rank(task)):
+            return None
+        hopeless = finalists[0].cycles > _HOPELESS * self._host.cost
+        return (finalists[0] if hopeless or self._sized.match.is_dynamic else tune(task)).plan
+
+    def _layouts(self, plan: Plan) -> Sequence[Layout]:
+        if self._sized.match.is_dynamic:
+            return [spread_later(len(operand.indices)) for operand in self._sized.match.banked]
+        return self._sized.layouts(self._task, plan)
+
+    def _cycles(self, plan: Plan) -> float:
+        (predicted,) = predict(self._task, [self._task.tilings(plan)])
+        hopeless = predicted > _HOPELESS * self._host.cost
+        return self._exchange + (predicted if hopeless else cycles_of(self._task, plan))
+
+    def wishes(self) -> Domains:
+        layouts = zip(*map(self._layouts, self._plans), strict=True)
+        return dict(zip(self._tensors, layouts, strict=False))
+
+    def _plans_among(self, domains: Domains) -> Iterator[Plan]:
+        """Those that suit the layouts which other ops wish for."""
+        count = len(self._sized.kernel.products)
+        options = [domains.get(tensor, ()) for tensor in self._tensors]
+        if count == 1:
+            choices = ([layout] * len(options) for own in options for layout in own)
+        else:
+            choices = product(*options)
+        return filter(None, (self._sized.plan_of(self._task, each) for each in choices))
+
+    def candidates(self, domains: Domains) -> Iterable[Candidate]:
+        yield self._host
+        inits = {result: init for init, result in tied_inits(self._sized.match.op)}
+        if any(inits.get(tensor) in domains for tensor in self._tensors):
+            return
+        others = () if self._sized.match.is_dynamic else self._plans_among(domains)
+        for plan in dict.fromkeys((*self._plans, *others)):
+            layouts = dict(zip(self._tensors, self._layouts(plan), strict=True))
+            if all(layout in domains.get(v, [layout]) for v, layout in layouts.items()):
+                yield Candidate(layouts, self._cycles(plan), self._rank)
+
+
+class PimCosts(LayoutCosts):
+    """In cycles of the memory's clock."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+
+    def offer(self, op: Operation, sizes: TypicalSizes) -> Offer:
+        host = HostOps(self._machine, sizes)
+        if (found := match(op)) is not None:
+            sized = found.sized(sizes.shape, strict=False)
+            if all(sized.extents) and supports(self._machine, sized.kernel):
+                return _MemoryOffer(self._machine, sized, host)
+        return _HostOffer(host.cost(op).cycles)
+
+    def conversion(
+        self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout
+    ) -> float | None:
+        machine, cycles = self._machine, 0.0
+        for layout, command in ((source, "RD"), (result, "WR")):
+            if layout.space != SPACE:
+                cycles += host_cost(machine, prod(shape) * dtype.itemsize).cycles
+                continue
+            footprint = Footprint.of(layout, shape)
+            if layout == spread_later(len(shape)):
+                each = ceil_div(prod(shape), machine.channels * machine.cores * LANES)
+                footprint = Footprint(machine.channels, machine.cores, each)
+            if not footprint.fits(machine):
+                return None
+            cycles += predict_transfer(machine, footprint, command) if prod(shape) else 0
+        return cycles
+
+    def supports(self, layout: Layout) -> bool:
+        places = {"", CHANNEL, BANK} if layout.space == SPACE else {""}
+        return layout.space in ("", SPACE) and {f.place for f in layout.factors} <= places

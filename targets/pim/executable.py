@@ -1,0 +1,258 @@
+"""Runs a lowered function: host ops in NumPy on an analytic clock, and launches on the simulator."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from xdsl.dialects import tensor
+from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from layline.dialects import nn
+from layline.dialects.diagnostics import error_at
+from layline.dialects.element_types import dtype_of
+from layline.dialects.layout import ConvertOp, Layout, layout_of
+from layline.dialects.pim import LaunchOp
+from layline.dialects.tensor_types import is_tensor, shape_of
+from layline.dialects.weights import constant_of
+from layline.targets.common.stored import logical_signature
+from layline.targets.pim.banks import Banks
+from layline.targets.pim.estimates import Task, merge_cost
+from layline.targets.pim.host import (
+    Cost,
+    host_cost,
+    predict_transfer,
+    time_transfer,
+    transfer_stream,
+)
+from layline.targets.pim.host_ops import HostOps, viewed
+from layline.targets.pim.kinds import kind_of
+from layline.targets.pim.launches import Launch
+from layline.targets.pim.loops import build_program
+from layline.targets.pim.machine import Machine
+from layline.targets.pim.matching import SizedMatch, in_banks, spread_later
+from layline.targets.pim.passes import match_of, static_kind
+from layline.targets.pim.tiling import Footprint, Plan
+from layline.targets.pim.traces import write_streams
+from layline.targets.pim.tuner import predict, rank
+from layline.transforms.evaluator import Frame
+from layline.transforms.evaluator import pim as _handlers  # noqa: F401
+from layline.transforms.evaluator.interpreter import format_shape, require_support
+from layline.transforms.kernels import outside_values
+from layline.transforms.target import Executable, Options
+from layline.transforms.timeline import Span, Timeline
+from layline.transforms.typical_sizes import TypicalSizes
+
+_DEVICE, _TRANSFER, _HOST = "device", "transfer", "host"
+
+
+def _is_resident(value: SSAValue) -> bool:
+    return not isinstance(value, OpResult) or constant_of(value) is not None
+
+
+def _place_residents(function: FuncOp, machine: Machine) -> Banks:
+    banks, block = Banks(machine), function.body.block
+    for value in (*block.args, *(result for op in block.ops for result in op.results)):
+        if in_banks(value) and _is_resident(value) and min(shape_of(value), default=1) > 0:
+            layout = layout_of(value.type)
+            if layout != spread_later(layout.rank):
+                banks.place(value, Footprint.of(layout, shape_of(value)))
+    return banks
+
+
+def _needed_for_timing(function: FuncOp) -> set[Operation]:
+    """The ops that compute scalars, or the masks from which lengths come."""
+    needed, wanted = set[Operation](), set[SSAValue]()
+    for op in reversed(function.body.block.ops):
+        if op is function.body.block.last_op:
+            continue
+        if not any(map(is_tensor, op.results)) or not wanted.isdisjoint(op.results):
+            needed.add(op)
+            wanted.update(() if isinstance(op, tensor.DimOp) else outside_values(op))
+        elif isinstance(op, LaunchOp) and isinstance(op.computation, nn.AttentionOp):
+            wanted.update(set(outside_values(op)).difference(op.computation.operands[:3]))
+    return needed
+
+
+class _Call:
+    """One call. Its parts follow one another, and each starts with the banks closed."""
+
+    def __init__(self, function: FuncOp, machine: Machine, arguments: Sequence[np.ndarray]) -> None:
+        self._function, self._machine = function, machine
+        self._frame = Frame(dict(zip(function.args, arguments, strict=True)))
+        shapes = (f"arg{n}={format_shape(x.shape)}" for n, x in enumerate(arguments) if x.ndim)
+        self._sizes = TypicalSizes(function, shapes)
+        self._host = HostOps(machine, self._sizes)
+        self._banks = _place_residents(function, machine)
+        self._chosen: dict[SSAValue, Layout] = {}
+        """The distributions that were left until run time."""
+        self.streams: list[Callable[[], np.ndarray]] = []
+        self.spans: list[Span] = []
+        self._figures = Counter[str]()
+
+    def statistics(self) -> dict[str, float]:
+        figures = self._figures
+        parts = {f"{part}_cycles": round(figures[part]) for part in (_DEVICE, _TRANSFER, _HOST)}
+        cycles = sum(parts.values())
+        return {
+            "peak_bytes": self._banks.peak_bytes,
+            "cycles": cycles,
+            "predicted_cycles": round(figures["predicted"]),
+            **parts,
+            "nanoseconds": round(cycles * self._machine.cycle_ns, 3),
+            "energy_nj": round(figures["energy"], 3),
+            "pim_ops": figures["launches"],
+        }
+
+    def _spend(self, part: str, op: Operation, cost: Cost, predicted: float | None = None) -> None:
+        if cost.cycles:
+            start = sum(self._figures[each] for each in (_DEVICE, _TRANSFER, _HOST))
+            self.spans.append(Span(part, op, start, cost.cycles))
+        predicted = cost.cycles if predicted is None else predicted
+        self._figures.update({part: cost.cycles, "energy": cost.energy_nj, "predicted": predicted})
+
+    def run(self, computed: set[Operation] | None) -> list[np.ndarray]:
+        """Ops outside `computed`, if that is given, are only timed."""
+        values, (*ops, terminator) = self._frame.values, self._function.body.block.ops
+        uses = {op: [*outside_values(op), *op.results] for op in (*ops, terminator)}
+        last_user = {each: op for op, own in uses.items() for v in own for each in (v, viewed(v))}
+        for op in ops:
+            computes = computed is None or op in computed
+            if isinstance(op, ConvertOp):
+                self._convert(op)
+            if not (isinstance(op, LaunchOp) and self._launch(op, computes)):
+                if not isinstance(op, ConvertOp):
+                    self._spend(_HOST, op, self._host.cost(op))
+                if computes:
+                    self._frame.run_op(op)
+            for result in op.results:
+                if result not in values:
+                    shape, dtype = self._sizes.shape(result), dtype_of(result.type)
+                    values[result] = self._frame.undefined(shape, dtype)
+            for value in (each for v in uses[op] for each in (v, viewed(v))):
+                if last_user[value] is op and not _is_resident(value):
+                    self._banks.extents.pop(value, None)
+            for value in uses[op]:
+                if last_user[value] is op:
+                    del values[value]
+        return [values[value] for value in terminator.operands]
+
+    def _transfer(self, op: Operation, tensor: SSAValue, command: str) -> None:
+        machine, (row, _, footprint) = self._machine, self._banks.extents[tensor]
+        cost = Cost().plus(time_transfer(machine, footprint, command))
+        self._spend(_TRANSFER, op, cost, predict_transfer(machine, footprint, command))
+        self.streams.append(lambda: transfer_stream(machine, footprint, command, row))
+
+    def _convert(self, op: ConvertOp) -> None:
+        """A tensor whose distribution is still open is written when its user has chosen one."""
+        source, shape = viewed(op.source), self._frame.values[op.source].shape
+        reads, writes = [op.source], [op.result]
+        if source in self._banks.extents:
+            reads.clear()
+            self._transfer(op, source, "RD")
+        if in_banks(op.result):
+            layout = layout_of(writes.pop().type)
+            if layout != spread_later(layout.rank) and all(shape):
+                self._banks.place(op.result, Footprint.of(layout, shape))
+                self._transfer(op, op.result, "WR")
+        self._spend(_TRANSFER, op, host_cost(self._machine, self._host.traffic(reads, writes)))
+
+    def _plan(self, sized: SizedMatch, task: Task) -> Plan:
+        """That of the layouts, if they are known; or else the one that is predicted to be best."""
+        tensors = sized.match.tensors
+        layouts = [self._chosen.get(v, layout_of(v.type)) for v in tensors]
+        if len(sized.kernel.products) == 1:
+            layouts = [next((self._chosen[v] for v in tensors if v in self._chosen), layouts[0])]
+        if plan := sized.plan_of(task, layouts):
+            return plan
+        moved = any(isinstance(viewed(v).owner, ConvertOp) for v in tensors)
+        if not (finalists := rank(task._replace(moved=moved))):
+            shapes = ", ".join(format_shape(self._sizes.shape(v)) for v in tensors)
+            cause = f"no distribution of {shapes} fits {self._machine.name}"
+            raise error_at(sized.match.op, f"the data exceeds the banks: {cause}")
+        return finalists[0].plan
+
+    def _row_of(self, op: LaunchOp, value: SSAValue, layout: Layout, footprint: Footprint) -> int:
+        """Puts a tensor into the banks in this layout, unless it is there already."""
+        is_result = value.owner is op.computation
+        value = op.result if is_result else value
+        source, extents = viewed(value), self._banks.extents
+        if source not in extents or self._chosen.get(value, layout_of(value.type)) != layout:
+            if was_placed := source in extents:
+                self._transfer(op, source, "RD")
+            self._banks.place(source, footprint)
+            self._chosen[value] = layout
+            if was_placed or not (is_result or _is_resident(source)):
+                self._transfer(op, source, "WR")
+        return extents[source].row
+
+    def _launch(self, op: LaunchOp, computes: bool) -> bool:
+        """False if there is nothing for the cores to do."""
+        found, values = match_of(op.computation, self._machine), self._frame.values
+        sized = found.sized(lambda value: values[value].shape)
+        if not all(sized.extents):
+            return False
+        task, launch = Task(self._machine, sized.kernel), Launch(sized, self._frame)
+        plan = self._plan(sized, task)
+        tilings, layouts = task.tilings(plan), sized.layouts(task, plan)
+        footprints = (Footprint.of_tiling(tilings[n % len(plan)]) for n in range(len(layouts)))
+        rows = [
+            self._row_of(op, *each) for each in zip(found.tensors, layouts, footprints, strict=True)
+        ]
+        kind, lengths = kind_of(sized.kernel, tilings, rows), launch.lengths()
+        program = kind.lowered(op.program() or build_program(sized.kernel, tilings, lengths))
+        merge = merge_cost(sized.kernel, tilings)
+        if program:
+            predicted = _predicted(task, plan) - merge.cycles
+            if lengths:  # The share of the keys that the busiest group visits.
+                predicted *= kind.macs(program[0]) / sum(tiling.work for tiling in tilings)
+            self._spend(_DEVICE, op, Cost().plus(kind.time(program)), predicted)
+            self.streams.append(lambda: kind.stream(program))
+        self._spend(_HOST, op, merge.plus(self._host.exchange(found.op, found.tensors)))
+        self._figures["launches"] += 1
+        if computes:
+            values[op.result] = launch.compute(kind, program, layouts)
+        return True
+
+
+@lru_cache(maxsize=1024)
+def _predicted(task: Task, plan: Plan) -> float:
+    return predict(task, [task.tilings(plan)])[0]
+
+
+class PimExecutable(Executable):
+    def __init__(self, function: FuncOp, machine: Machine, options: Options) -> None:
+        self._function, self._machine, self._options = function, machine, options
+        self._signature = logical_signature(function)
+        self._launches = [op for op in function.body.block.ops if isinstance(op, LaunchOp)]
+        for launch in self._launches:
+            static_kind(launch, machine)
+        require_support(function)
+        _place_residents(function, machine)
+        self._statistics: dict[str, float] = {}
+
+    def _call(self, arguments: Sequence[Any], timing_only: bool) -> tuple[_Call, list[np.ndarray]]:
+        call = _Call(self._function, self._machine, self._signature.check(arguments))
+        with np.errstate(all="ignore"):
+            return call, call.run(_needed_for_timing(self._function) if timing_only else None)
+
+    def __call__(self, *arguments: Any) -> Any:
+        call, values = self._call(arguments, self._options.timing_only)
+        self._statistics = call.statistics()
+        if self._options.trace is not None:
+            write_streams(self._options.trace, self._machine, [each() for each in call.streams])
+        if self._options.timing_only:
+            return None
+        results = tuple(np.array(value, order="C") for value in values)
+        return results[0] if len(results) == 1 else results
+
+    def statistics(self) -> dict[str, float]:
+        return self._statistics
+
+    def timeline(self, *arguments: Any) -> Timeline:
+        return Timeline("cycles", self._call(arguments, timing_only=True)[0].spans)
+
+    def working_dtypes(self) -> Sequence[np.dtype]:
+        return [self._machine.dtype] if self._launches else []

@@ -1,0 +1,104 @@
+"""What an op costs on the host. Results stay on chip if they fit, until they are returned."""
+
+from collections.abc import Iterable
+from math import prod
+
+from xdsl.dialects import arith, func, tensor
+from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
+from xdsl.dialects.linalg.ops import GenericOp
+from xdsl.ir import Operation, OpResult, SSAValue
+
+from layline.dialects import nn
+from layline.dialects.element_types import dtype_of
+from layline.dialects.layout import PinOp
+from layline.dialects.pim import LaunchOp
+from layline.dialects.tensor_types import is_tensor
+from layline.dialects.weights import constant_of
+from layline.targets.pim.estimates import SOFTMAX_FLOPS
+from layline.targets.pim.host import Cost, host_cost
+from layline.targets.pim.machine import Machine
+from layline.transforms.kernels import outside_values
+from layline.transforms.nests import Nest
+from layline.transforms.typical_sizes import TypicalSizes
+
+VIEWS = (tensor.ExpandShapeOp, tensor.CollapseShapeOp, tensor.ReshapeOp, tensor.CastOp, PinOp)
+_FREE = (*VIEWS, tensor.EmptyOp, tensor.DimOp, arith.ConstantOp)
+
+
+def viewed(value: SSAValue) -> SSAValue:
+    while isinstance(value.owner, VIEWS):
+        value = value.owner.operands[0]
+    return value
+
+
+def _is_returned(value: SSAValue) -> bool:
+    pending = [value]
+    while pending:
+        for use in pending.pop().uses:
+            if isinstance(use.operation, func.ReturnOp):
+                return True
+            pending += use.operation.results if isinstance(use.operation, VIEWS) else ()
+    return False
+
+
+class HostOps:
+    def __init__(self, machine: Machine, sizes: TypicalSizes) -> None:
+        self._machine, self._sizes = machine, sizes
+
+    def _bytes(self, value: SSAValue, most: float = float("inf")) -> float:
+        return min(prod(self._sizes.shape(value)), most) * dtype_of(value.type).itemsize
+
+    def _spills(self, value: SSAValue) -> bool:
+        return 2 * self._bytes(value) > self._machine.host.on_chip_bytes
+
+    def _is_in_memory(self, value: SSAValue) -> bool:
+        owner = viewed(value).owner
+        if isinstance(owner, arith.ConstantOp):
+            return not (
+                isinstance(owner.value, DenseIntOrFPElementsAttr) and owner.value.is_splat()
+            )
+        if isinstance(owner, tensor.EmptyOp):
+            return False
+        source = viewed(value)
+        return not isinstance(source, OpResult) or bool(constant_of(source)) or self._spills(value)
+
+    def traffic(
+        self, reads: Iterable[SSAValue], writes: Iterable[SSAValue], most: float = float("inf")
+    ) -> float:
+        """The bytes on the bus, if no more than `most` elements of any tensor are touched."""
+        moved = [value for value in reads if is_tensor(value) and self._is_in_memory(value)]
+        moved += (v for v in writes if is_tensor(v) and (_is_returned(v) or self._spills(v)))
+        return sum(self._bytes(value, most) for value in moved)
+
+    def _work(self, op: Operation) -> tuple[float, float]:
+        """The points of an op's loops, and its arithmetic."""
+        if (nest := Nest.of(op)) is not None and isinstance(op, GenericOp):
+            points = prod(map(self._sizes, nest.extents))
+            return points, points * (len(op.body.block.ops) - 1)
+        if isinstance(op, nn.FusedOp):
+            parts = [self._work(inner) for inner in op.body.block.ops]
+            return max(points for points, _ in parts), sum(flops for _, flops in parts)
+        if isinstance(op, nn.AttentionOp):
+            outer, keys, depth, columns = (
+                prod(self._sizes.shape(v)[axis] for v, axis in filter(None, sources))
+                for sources in (map(op.source_of_loop, loops) for loops in op.loops())
+            )
+            flops = outer * keys * (2 * (depth + columns) + SOFTMAX_FLOPS)
+            return flops, flops
+        touched = op.operands[:1] if isinstance(op, tensor.InsertSliceOp) else op.results
+        points = sum(prod(self._sizes.shape(v)) if is_tensor(v) else 1 for v in touched)
+        return points, points * (SOFTMAX_FLOPS if isinstance(op, nn.RowOp) else 0)
+
+    def cost(self, op: Operation) -> Cost:
+        if isinstance(op, _FREE) or (op.results and constant_of(op.results[0])):
+            return Cost()
+        points, flops = self._work(op)
+        return host_cost(self._machine, self.traffic(outside_values(op), op.results, points), flops)
+
+    def exchange(self, op: Operation, banked: Iterable[SSAValue]) -> Cost:
+        """Fetching the vectors of an op that the cores run, and storing its result."""
+        kept, launch = set(banked), op.parent_op()
+        results = launch.results if isinstance(launch, LaunchOp) else op.results
+        reads = (value for value in outside_values(op) if value not in kept)
+        writes = () if kept.issuperset(op.results) else results
+        return host_cost(self._machine, self.traffic(reads, writes))
