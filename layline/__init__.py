@@ -7,11 +7,12 @@ from layline.errors import LaylineError
 
 if TYPE_CHECKING:
     from layline.api import Model, compile
+    from layline.kernel_decorator import kernel
     from layline.ragged import Ragged
     from layline.reading import context, parse
     from layline.saving import load
 
-__all__ = ["LaylineError", "Model", "Ragged", "compile", "context", "load", "parse"]
+__all__ = ["LaylineError", "Model", "Ragged", "compile", "context", "kernel", "load", "parse"]
 
 # Loaded on first use, so that the solvers and `layline --help` never pay for xDSL.
 _LAZY = {
@@ -19,6 +20,7 @@ _LAZY = {
     "Ragged": "ragged",
     "compile": "api",
     "context": "reading",
+    "kernel": "kernel_decorator",
     "load": "saving",
     "parse": "reading",
 }

@@ -21,6 +21,10 @@ DIALECTS = _lazy(
         "layout": "dialects.layout:LayoutDialect",
         "memory": "dialects.memory:Memory",
         "nn": "dialects.nn:NN",
+        "pim": "dialects.pim:Pim",
+        "aim": "targets.pim.dialects:Aim",
+        "attacc": "targets.pim.dialects:AttAcc",
+        "hbm_pim": "targets.pim.dialects:HbmPim",
         "ragged": "dialects.ragged:Ragged",
     }
 )
@@ -55,6 +59,10 @@ PASSES = _lazy(
         "layline-cpu-winograd": "targets.cpu.winograd:WinogradPass",
         "layline-cpu-schedule": "targets.cpu.schedule:SchedulePass",
         "layline-simplify": "transforms.pipelines:SimplifyPipeline",
+        "layline-pim-prepare": "targets.pim.passes:PreparePass",
+        "layline-pim-schedule": "targets.pim.passes:SchedulePass",
+        "layline-pim-commands": "targets.pim.passes:CommandsPass",
+        "layline-to-pim": "targets.pim.target:PimPipeline",
         "layline-to-cpu": "targets.cpu.target:CpuPipeline",
     }
 )
