@@ -1,0 +1,1 @@
+"""A model of one AWS Trainium core: its dialect, tiler, costs and simulator."""

@@ -1,0 +1,129 @@
+"""Predicts a kernel's cycles from its loops, without unrolling them.
+
+Each loop body is scheduled once, at mean tile sizes. Iterations then follow each other as closely
+as the in-order engines, the shared ports and the number of rotating buffers allow.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from layline.targets.trainium.cycles import timing_of
+from layline.targets.trainium.machine import Machine
+from layline.targets.trainium.program import (
+    HBM,
+    SBUF,
+    Instruction,
+    Item,
+    Loop,
+    Rotation,
+    instructions_in,
+    mean,
+)
+
+Spans = dict[Any, tuple[float, float]]
+
+
+class _Schedule:
+    """When a piece of code first and last uses each engine and buffer."""
+
+    __slots__ = ("engines", "ports", "reads", "settled", "writes")
+
+    def __init__(self) -> None:
+        self.engines: Spans = {}
+        self.reads: Spans = {}
+        self.writes: Spans = {}
+        self.ports = defaultdict[str, float](float)
+        self.settled: set[Any] = set()
+        """Buffers whose reuse an inner loop has accounted for."""
+
+    def append(self, other: _Schedule) -> None:
+        shift = 0.0
+        for ours, theirs in ((self.engines, other.engines), (self.writes, other.reads)):
+            for key, (first, _) in theirs.items():
+                if key in ours:
+                    shift = max(shift, ours[key][1] - first)
+        for ours, theirs in zip(self.spans, other.spans, strict=True):
+            for key, (first, last) in theirs.items():
+                before = ours.get(key)
+                ours[key] = (
+                    (first + shift, last + shift)
+                    if before is None
+                    else (before[0], max(before[1], last + shift))
+                )
+        for port, busy in other.ports.items():
+            self.ports[port] += busy
+        self.settled |= other.settled
+
+    @property
+    def spans(self) -> tuple[Spans, Spans, Spans]:
+        return self.engines, self.reads, self.writes
+
+    def repeat(self, trips: float, steady: Spans) -> None:
+        """`steady` has the engines' spans where they are shorter after the first iteration."""
+        waits = [last - first for first, last in (self.engines | steady).values()]
+        for buffer in self.reads.keys() & self.writes.keys() - self.settled:
+            held = max(self.reads[buffer][1], self.writes[buffer][1]) - self.writes[buffer][0]
+            waits.append(held / (len(buffer.buffers) if isinstance(buffer, Rotation) else 1))
+            self.settled.add(buffer)
+        added = (trips - 1) * max((*waits, *self.ports.values()), default=0)
+        for spans in self.spans:
+            for key, (first, last) in spans.items():
+                spans[key] = first, last + added
+        for port in self.ports:
+            self.ports[port] *= trips
+
+
+def _of_instruction(op: Instruction, machine: Machine, is_early: bool) -> _Schedule:
+    busy, before, after, port, _ = timing_of(op, machine, mean)
+    schedule, start = _Schedule(), 0 if is_early else before
+    schedule.engines[op.engine] = start, start + busy
+    for pattern in op.reads:
+        schedule.reads[pattern.buffer] = start - before, start + busy
+    for pattern in op.results:
+        schedule.writes[pattern.buffer] = start - before, start + busy + after
+    if port:
+        schedule.ports[port] = busy
+    return schedule
+
+
+def _loads(items: Sequence[Item]) -> list[Instruction]:
+    return [op for op in instructions_in(items) if op.engine == "load"]
+
+
+def _runs_ahead(body: Sequence[Item]) -> bool:
+    """Whether the first data of each load can arrive during the previous iteration."""
+    loading = [item for item in body if _loads([item])]
+    if not all(op.reads[0].buffer.space == HBM and len(op.reads) == 1 for op in _loads(loading)):
+        return False
+    return bool(loading) and all(
+        len(buffer.buffers) >= item.mean_trips
+        for item in loading[:-1]
+        if isinstance(item, Loop)
+        for buffer in item.body
+        if isinstance(buffer, Rotation) and buffer.space == SBUF
+    )
+
+
+def _of_body(body: Sequence[Item], machine: Machine, with_loads: bool = True) -> _Schedule:
+    schedule = _Schedule()
+    for item in body:
+        if isinstance(item, Instruction) and (with_loads or item.engine != "load"):
+            is_early = item.engine == "load" and item.reads[0].buffer.is_input
+            schedule.append(_of_instruction(item, machine, is_early))
+        elif isinstance(item, Loop):
+            inner, steady = _of_body(item.body, machine, with_loads), {}
+            if with_loads and len(_loads(item.body)) > 1 and _runs_ahead(item.body):
+                steady = _of_body(item.body, machine, with_loads=False).engines
+            inner.repeat(item.mean_trips, steady)
+            schedule.append(inner)
+    return schedule
+
+
+def estimated_cycles(body: Sequence[Item], machine: Machine) -> float:
+    """Loads of arguments and constants are taken to be queued during the previous kernel."""
+    schedule = _of_body(body, machine)
+    end = max((last for spans in schedule.spans for _, last in spans.values()), default=0)
+    return max(end, schedule.ports[HBM])

@@ -1,0 +1,1 @@
+"""Turns a formula into loops of instructions on tiles."""
