@@ -15,6 +15,7 @@ from xdsl.universe import Universe
 
 from layline import plugin
 from layline.dialects import upstream
+from layline.dialects.element_types import bfloat16
 from layline.dialects.upstream.verifier import verify
 from layline.dialects.weights import ParsedHandle, weight_of
 from layline.errors import LaylineError, Location
@@ -60,6 +61,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 def _load_weights(path: Path, missing: Mapping[str, ParsedHandle]) -> None:
     from safetensors import SafetensorError, safe_open
 
+    bfloat16()  # NumPy learns of the type when it is first asked for.
     try:
         with safe_open(path, "numpy") as file:
             for name in missing.keys() & file.keys():

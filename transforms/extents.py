@@ -11,6 +11,7 @@ from xdsl.ir import Attribute, OpResult, SSAValue
 
 from layline.dialects import layout, nn, ragged
 from layline.dialects.tensor_types import shape_of
+from layline.dialects.traits import Kernel
 from layline.transforms.expressions import INDEX, Constant
 from layline.transforms.scalar_regions import constant_op, scalar_expr
 
@@ -91,6 +92,8 @@ def _earlier(extent: Extent) -> Extent | None:
             return Dim(*op.source_of_result_axis(axis))
         case _ if isinstance(op, _SAME_SHAPE_OPS) and isinstance(op.operands[0].type, TensorType):
             return Dim(op.operands[0], axis)
+        case _ if (kernel := op.get_trait(Kernel)) is not None:
+            return Dim(*kernel.source_of_size(op, value.index, axis))
     return None
 
 

@@ -9,14 +9,16 @@ from layline.targets.cpu.kernels.gemm import Gemm
 from layline.targets.cpu.kernels.microkernel import Microkernel, Source, Steps, Tile
 from layline.targets.cpu.kernels.scope import Scope
 from layline.targets.cpu.llvm.builder import Index
-from layline.targets.cpu.llvm.types import PTR
+from layline.targets.cpu.llvm.types import PTR, bytes_of
 from layline.targets.cpu.plans.products import Level, Product
+
+_CACHE_SHARE = 8  # A stretch that spans less of L2 is read faster from where it is.
 
 
 class VaryingGemm(Gemm):
     """The last panel takes only as many vectors as it needs.
 
-    If the schedule says so, each stretch of a panel is packed on the stack as it is first used.
+    If the schedule says so, each long stretch of a panel is packed on the stack as it is first used.
     That needs no pass over the operand beforehand, and no memory to hold it.
     """
 
@@ -50,17 +52,16 @@ class VaryingGemm(Gemm):
             return kernel.run(sums)
         b, (steps,), lanes, element = self.b, sums, kernel.lanes, self.fold.type
         width = len(kernel.masks) * lanes
-        with b.when(b.compare("!=", b.read(self.staged_from, 0, PTR), kernel.panel.pointer)):
+        span = b.mul(b.mul(steps.trips, steps.vector), bytes_of(element))
+        is_large = b.value(b.compare(">", span, b.machine.l2_bytes // _CACHE_SHARE))
+        is_new = b.compare("!=", b.read(self.staged_from, 0, PTR), kernel.panel.pointer)
+        with b.when(b.and_(is_large, is_new)):
             b.write(self.staged_from, 0, PTR, kernel.panel.pointer)
             with b.loop(0, steps.trips) as trip:
                 row = kernel.panel.moved(b, b.mul(trip.index, steps.vector))
                 for n, mask in enumerate(kernel.masks):
                     place = b.add(b.mul(trip.index, width), n * lanes)
                     b.write(self.stage, place, element, row.load(b, n * lanes, lanes, mask))
-        packed = replace(
-            kernel,
-            panel=Source(self.stage, element),
-            masks=[None] * len(kernel.masks),
-            prefetch=None,
-        )
-        return packed.run([steps._replace(vector=width)])
+        panel = Source(b.where(is_large, self.stage, kernel.panel.pointer), element)
+        stride = b.where(is_large, width, steps.vector)
+        return replace(kernel, panel=panel, prefetch=None).run([steps._replace(vector=stride)])

@@ -15,7 +15,7 @@ def can_stage(product: Product, schedule: GemmSchedule) -> bool:
     rows = [product.placed.formula.static_extent(loop) for loop in product.rows]
     size = schedule.depth * schedule.vectors * product.placed.machine.vector_bytes
     is_simple = product.group == 1 and len(product.levels() or ()) == 1
-    is_plain = plain_loops(product.vector.read.indices) is not None
+    is_plain = plain_loops(product.vector.read.indices) is not None and not product.vector.casts
     return is_simple and is_plain and None in rows and size <= _MAX_STAGE_BYTES
 
 
