@@ -90,8 +90,9 @@ def compare_speed(args: argparse.Namespace, keep: Path) -> None:
         if case in SPEEDUP_GOALS:
             print_goal("  over the best peer", min(best.values()) / ours, SPEEDUP_GOALS[case], "x")
         else:
-            rate = sum(parameter.nbytes for parameter in eager.parameters()) / ours / 1e9
-            what = f"  weights at {rate:.1f} GB/s, of one core's {max(bandwidths):.1f}"
+            weights = sum(parameter.nbytes for parameter in eager.parameters())
+            rate = (weights + sum(cache.nbytes for cache in inputs[1:])) / ours / 1e9
+            what = f"  weights and cache at {rate:.1f} GB/s, of one core's {max(bandwidths):.1f}"
             print_goal(what, 100 * rate / max(bandwidths), 90, "%")
 
 

@@ -23,7 +23,7 @@ def pytorch(module: Any, tokens: Tensor, past: int) -> Contender:
     def step(new: Tensor, kept: int) -> Tensor:
         if (extra := cache.get_seq_length() - kept) > 0:
             cache.crop(-extra)
-        return module(new[None], past_key_values=cache, logits_to_keep=1).logits[0, 0]
+        return module(new[None], cache=cache, logits_to_keep=1).logits[0, 0]
 
     if past:
         step(tokens[:past], 0)

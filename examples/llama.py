@@ -23,15 +23,10 @@ def find_folder(model: str) -> Path:
 
 
 def eager_tokens(folder: Path, prompt: list[int], count: int) -> list[int]:
-    """What the model in `transformers` generates in f32, never stopping early."""
+    """What the model in `transformers` generates in f32."""
     module = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    tokens, cache, found = prompt, None, []
-    with torch.no_grad():
-        for _ in range(count):
-            result = module(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1)
-            tokens, cache = [int(result.logits.argmax())], result.past_key_values
-            found += tokens
-    return found
+    whole = module.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)
+    return whole[0, len(prompt) :].tolist()
 
 
 def main() -> None:

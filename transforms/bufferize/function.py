@@ -25,7 +25,7 @@ from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import WeightAttr
 from layline.transforms.bufferize.host import Host, Storage, Tensor, buffer_type, with_type
 from layline.transforms.bufferize.outlining import Capture, Kernel, Kernels, Role, captures_of
-from layline.transforms.bufferize.support import COMPUTE, is_shape_list, is_view, touches_tensors
+from layline.transforms.bufferize.support import is_compute, is_shape_list, is_view, touches_tensors
 from layline.transforms.bufferize.views import check_same_volume, keeps_bytes
 from layline.transforms.extents import Dim, Extent, extents_of, groups_of, mixed_list
 from layline.transforms.index_builder import Size, folded
@@ -49,7 +49,7 @@ class FunctionBufferizer:
         self._function, self._kernels = function, kernels
         self._ops = list(function.body.ops)
         self._captures: dict[Operation, list[Capture]] = {
-            op: captures_of(op) for op in self._ops if isinstance(op, COMPUTE) and op.results
+            op: captures_of(op) for op in self._ops if is_compute(op) and op.results
         }
         self._last_reads = self._find_last_reads()
         self._host = Host()

@@ -67,6 +67,8 @@ def _role(user: Operation, index: int) -> Role:
     if isinstance(user, GenericOp) and is_tensor(user.operands[index]):
         if index >= len(user.inputs) and not _is_permutation(user, index):
             return Role.DESTINATION
+        if index >= len(user.inputs) and _reduces(user) and updated_operand(user) is not None:
+            return Role.DESTINATION
         if user.body.block.args[index].first_use is None:
             return Role.SHAPE
     return Role.VALUE

@@ -11,13 +11,17 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import has_dtype
 from layline.dialects.memory.liveness import name_of
 from layline.dialects.tensor_types import is_tensor, tensor_type
+from layline.dialects.traits import Kernel
 from layline.transforms.functions import ASSIGNED
 from layline.transforms.inlining import COMPUTE_OPS
 from layline.transforms.stored_arguments import RESHAPES
 
-COMPUTE = (*COMPUTE_OPS, ragged.MapOp)
 _OTHERS = (tensor.EmptyOp, tensor.DimOp, tensor.ExtractOp, arith.ConstantOp, func.ReturnOp)
 _SIMPLIFIED_DIALECTS = ("arith", "math", "linalg", "tensor", "func")
+
+
+def is_compute(op: Operation) -> bool:
+    return isinstance(op, (*COMPUTE_OPS, ragged.MapOp)) or bool(op.get_trait(Kernel))
 
 
 def touches_tensors(op: Operation) -> bool:
@@ -55,7 +59,7 @@ def check_function(function: func.FuncOp) -> None:
         values += op.results
         if isinstance(op, GenericOp) and op.results and not all(map(is_tensor, op.outputs)):
             raise error_at(op, "'linalg.generic' cannot write both tensors and buffers")
-        if isinstance(op, (*RESHAPES, *COMPUTE, *_OTHERS)) or is_shape_list(op):
+        if isinstance(op, (*RESHAPES, *_OTHERS)) or is_compute(op) or is_shape_list(op):
             continue
         if touches_tensors(op):
             if ASSIGNED not in function.attributes and op.dialect_name() in _SIMPLIFIED_DIALECTS:
