@@ -26,12 +26,14 @@ DIALECTS = _lazy(
         "attacc": "targets.pim.dialects:AttAcc",
         "hbm_pim": "targets.pim.dialects:HbmPim",
         "ragged": "dialects.ragged:Ragged",
+        "trainium": "targets.trainium.dialect:Trainium",
     }
 )
 
 PASSES = _lazy(
     {
         "layline-pin-encodings": "transforms.pin_encodings:PinEncodingsPass",
+        "layline-specialize": "transforms.specialize:SpecializePass",
         "layline-generalize": "transforms.generalize:GeneralizePass",
         "layline-simplify-shapes": "transforms.simplify_shapes:SimplifyShapesPass",
         "layline-absorb-views": "transforms.absorb_views:AbsorbViewsPass",
@@ -58,11 +60,14 @@ PASSES = _lazy(
         "layline-plan-memory": "transforms.plan_memory:PlanMemoryPass",
         "layline-cpu-winograd": "targets.cpu.winograd:WinogradPass",
         "layline-cpu-schedule": "targets.cpu.schedule:SchedulePass",
+        "layline-trainium-tile": "targets.trainium.lowering:TilePass",
+        "layline-trainium-synchronize": "targets.trainium.synchronize:SynchronizePass",
         "layline-simplify": "transforms.pipelines:SimplifyPipeline",
         "layline-pim-prepare": "targets.pim.passes:PreparePass",
         "layline-pim-schedule": "targets.pim.passes:SchedulePass",
         "layline-pim-commands": "targets.pim.passes:CommandsPass",
         "layline-to-pim": "targets.pim.target:PimPipeline",
+        "layline-to-trainium": "targets.trainium.target:TrainiumPipeline",
         "layline-to-cpu": "targets.cpu.target:CpuPipeline",
     }
 )

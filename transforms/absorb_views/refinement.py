@@ -9,7 +9,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from xdsl.dialects import arith, tensor
-from xdsl.dialects.builtin import IndexType, IntegerType
+from xdsl.dialects.builtin import DenseArrayBase, IndexType, IntegerType, i64
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, Operation, OpResult, SSAValue
 
@@ -31,7 +31,7 @@ from layline.transforms.simplify_shapes.polynomials import Shape, Size
 from layline.transforms.simplify_shapes.reshaping import Reshaper, has_encodings, is_reshape
 from layline.transforms.simplify_shapes.slices import Slice
 
-_AxisOp = tensor.PadOp | tensor.InsertSliceOp | nn.ScanOp
+_AxisOp = tensor.PadOp | tensor.InsertSliceOp | nn.ScanOp | nn.RowOp
 """Ops that work along some dimensions and pass the others through."""
 
 
@@ -78,6 +78,8 @@ def _passed_axes(op: Operation, shapes: Shapes) -> list[bool] | None:
         ]
     if isinstance(op, nn.ScanOp):
         return [axis != op.axis.value.data for axis in range(len(shapes.of(op.input)))]
+    if isinstance(op, nn.RowOp):
+        return [axis not in op.row_axes for axis in range(len(shapes.of(op.input)))]
     return None
 
 
@@ -278,6 +280,11 @@ class _Rebuilder(Reshaper):
                 self.restore_operands(inner, op)
             axis = sum(map(len, factors[: op.axis.value.data]))
             new = nn.ScanOp(source, axis, op.body.clone())
+        elif isinstance(op, nn.RowOp):
+            ranks = [len(parts) if passed[axis] else 1 for axis, parts in enumerate(factors)]
+            axes = [sum(ranks[:axis]) for axis in op.row_axes]
+            properties = op.properties | {"axes": DenseArrayBase.from_list(i64, axes)}
+            new = op.create(operands=[source], result_types=[source.type], properties=properties)
         else:
             offsets, sizes, strides = map(self.sizes, Slice.of(op))
             where = map(self.extents, (spread(offsets, 0), spread(sizes), spread(strides, 1)))

@@ -10,6 +10,7 @@ from layline.transforms.dataflow import Dataflow
 from layline.transforms.functions import open_functions
 from layline.transforms.fuse.concatenations import push_into_concatenations
 from layline.transforms.fuse.groups import find_epilogues, form_groups
+from layline.transforms.fuse.masks import absorb_mask_views
 from layline.transforms.fuse.producers import fuse_elementwise, fuse_into_reductions
 
 
@@ -22,6 +23,7 @@ class FusePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             graph = Dataflow(function)
+            absorb_mask_views(graph)
             erasures = -1
             while erasures != graph.erasures:
                 erasures = graph.erasures
