@@ -8,6 +8,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from layline.dialects import nn
 from layline.transforms.nests import Nest
+from layline.transforms.scatters import scatter_of
 
 
 def outside_values(op: Operation) -> list[SSAValue]:
@@ -31,7 +32,9 @@ def updated_operand(op: Operation, result: int = 0) -> SSAValue | None:
         last = op.yielded[result]
         return updated_operand(last.op, last.index) if isinstance(last, OpResult) else None
     nest = Nest.of(op)
-    return None if nest is None or nest.covers(result) else nest.outputs[result].init
+    if nest is None or (nest.covers(result) and not scatter_of(nest)):
+        return None
+    return nest.outputs[result].init
 
 
 def tied_inits(op: Operation) -> list[tuple[SSAValue, SSAValue]]:

@@ -12,6 +12,7 @@ from layline.transforms.expressions import Read
 from layline.transforms.extents import extents_of
 from layline.transforms.fuse.producers import accesses
 from layline.transforms.nests import Nest
+from layline.transforms.scatters import scatter_of
 
 
 def _is_reduction(graph: Dataflow, op: Operation) -> bool:
@@ -20,6 +21,7 @@ def _is_reduction(graph: Dataflow, op: Operation) -> bool:
         nest is not None
         and bool(nest.reductions)
         and all(map(nest.covers, range(len(nest.outputs))))
+        and not scatter_of(nest)
     )
 
 
