@@ -46,6 +46,6 @@ class Progress:
         from rich.console import Console
         from rich.live import Live
 
-        console = Console(stderr=True)
+        console = Console(stderr=True, highlight=False)
         self._status = Live(self, console=console, transient=True, redirect_stdout=False)
         self._status.start(refresh=True)

@@ -7,8 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import combinations
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -22,9 +21,9 @@ from layline.dialects.diagnostics import error_at
 from layline.errors import LaylineError
 from layline.parser.pytorch import guards
 from layline.parser.pytorch.locations import LineRecorder, Locations
-from layline.parser.pytorch.program import functional
-from layline.parser.pytorch.sizes import Size, expression_of, plain
+from layline.parser.pytorch.sizes import Size, expression_of
 from layline.torch_inputs import Inputs
+from layline.torch_probes import Probe, all_hold
 
 Dynamic = bool | Mapping[int | str, Sequence[int]] | None
 Axes = list[set[int]]
@@ -36,13 +35,11 @@ _IMAGE_LAYERS = (
     torch.nn.ConvTranspose2d,
     torch.nn.ConvTranspose3d,
 )
-_MAX_PROBED_SIZES = 3
 
 
 @dataclass
 class Exported:
     program: ExportedProgram
-    inputs: Inputs
     output_spec: pytree.TreeSpec
     assumed: list[Size]
     """Conditions on the inputs' sizes, without which the graph may differ from the module."""
@@ -58,7 +55,7 @@ def tracing() -> Iterator[None]:
         each: each.level for each in (logger, *map(logger.getChild, ("fx", "_export", "export")))
     }
     with (
-        shape_config.patch(backed_size_oblivious=True),
+        cast(Any, shape_config).patch(backed_size_oblivious=True),
         torch.inference_mode(False),
         torch.no_grad(),
         warnings.catch_warnings(action="ignore"),
@@ -73,9 +70,9 @@ def tracing() -> Iterator[None]:
 
 
 def from_program(program: ExportedProgram) -> Exported:
-    inputs = Inputs.of_program(program)
     assumed = [*guards.guards_of(program), *_squeeze_guards(program)]
-    return Exported(functional(program), inputs, program.call_spec.out_spec, assumed, {})
+    assert program.call_spec.out_spec is not None
+    return Exported(program, program.call_spec.out_spec, assumed, {})
 
 
 def from_module(
@@ -205,21 +202,12 @@ def _checked(flat: _Flat, program: ExportedProgram, may_fix: bool) -> Exported |
         for size, actual in zip(fake.shape, example.shape, strict=True)
     ]
     values = {size: actual for size, actual in sizes if isinstance(size, sympy.Symbol)}
-    recorded = guards.guards_of(program)
-    doubtful = [guard for guard in recorded if guards.only_excludes_ones(guard)]
-    assumed = [guard for guard in recorded if guard not in doubtful] + _squeeze_guards(program)
-    assumed += _needed_guards(flat, program, doubtful, assumed, values)
-    if not _all_hold([*assumed, *(sympy.Eq(size, actual) for size, actual in sizes)], values):
+    probe = Probe(flat if flat.runnable else None, program, inputs.examples, values)
+    assumed = probe.needed(guards.guards_of(program), _squeeze_guards(program))
+    if not all_hold([*assumed, *(sympy.Eq(size, actual) for size, actual in sizes)], values):
         return None
     fixed = {size: values[size] for size in _head_sizes(program) if may_fix and size in values}
-    return Exported(functional(program), inputs, output_spec, assumed, fixed)
-
-
-def _all_hold(conditions: Sequence[Size], values: Mapping[Size, int]) -> bool:
-    try:
-        return all(plain(sympy.sympify(c).subs(values)) is not False for c in conditions)
-    except ZeroDivisionError:
-        return False
+    return Exported(program, output_spec, assumed, fixed)
 
 
 def _head_sizes(program: ExportedProgram) -> list[Size]:
@@ -230,84 +218,6 @@ def _head_sizes(program: ExportedProgram) -> list[Size]:
         if node.target is torch.ops.aten.scaled_dot_product_attention.default
         for operand in node.args[:3]
     ]
-
-
-def _needed_guards(
-    flat: _Flat,
-    program: ExportedProgram,
-    doubtful: Sequence[Size],
-    assumed: Sequence[Size],
-    values: Mapping[Size, int],
-) -> list[Size]:
-    """Models often take a shortcut for a batch of one or a single token, with the same results.
-    A guard against such a size is needed only if the module and the graph differ at that size."""
-    symbols = sorted({s for guard in doubtful for s in guard.free_symbols if s in values}, key=str)
-    if len(symbols) > _MAX_PROBED_SIZES or not flat.runnable:
-        return list(doubtful)
-    enlarged = {size: max(value, 2) for size, value in values.items()}  # As they were for export.
-    needed: list[Size] = [
-        sympy.Ge(s, 1, evaluate=False)
-        for s in symbols
-        if not _all_hold(doubtful, enlarged | {s: 0})
-    ]
-    for count in range(1, len(symbols) + 1):
-        for ones in combinations(symbols, count):
-            case = enlarged | {
-                s: 1 for s in values if s in ones or any(_alike(program, s, o) for o in ones)
-            }
-            if _all_hold([*assumed, *needed], case) and not _agrees(flat, program, case):
-                needed += [guard for guard in doubtful if not _all_hold([guard], case)]
-    return needed
-
-
-def _alike(program: ExportedProgram, first: Size, second: Size) -> bool:
-    """Whether two symbols are the same axis of inputs whose shapes agreed in the example."""
-    places: dict[Size, set[tuple[int, tuple[int, ...]]]] = {first: set(), second: set()}
-    for node in guards.user_inputs(program):
-        shape = node.meta["val"].shape
-        hints = tuple(n if isinstance(n, int) else n.node.hint for n in shape)
-        for axis, size in enumerate(shape):
-            places.get(expression_of(size), set()).add((axis, hints[: axis + 1]))
-    return not places[first].isdisjoint(places[second])
-
-
-def _agrees(flat: _Flat, program: ExportedProgram, sizes: Mapping[Size, int]) -> bool:
-    """Runs the module and the graph on the example's values, cut or repeated to `sizes`."""
-    generator = torch.Generator().manual_seed(0)
-    tensors: list[torch.Tensor] = []
-    for x, node in zip(flat.inputs.examples, guards.user_inputs(program), strict=True):
-        for axis, size in enumerate(node.meta["val"].shape):
-            count = int(sympy.sympify(expression_of(size)).subs(sizes))
-            x = x.index_select(axis, torch.arange(count) % x.shape[axis])
-        # Zeros would hide many differences.
-        noise = torch.rand(x.shape, generator=generator) if x.is_floating_point() else 0
-        tensors.append((x + noise).to(x.dtype))
-    held = {**program.state_dict, **program.constants}
-    # Both runs may write to buffers, so each has copies.
-    buffers = dict(flat.named_buffers())
-    held |= {name: buffer.clone() for name, buffer in buffers.items()}
-    try:
-        copies = {name: buffer.clone() for name, buffer in buffers.items()}
-        expected = torch.func.functional_call(flat, copies, tuple(x.clone() for x in tensors))
-        given = iter(tensors)
-        specs = program.graph_signature.input_specs
-        operands = [held[spec.target] if spec.target else next(given) for spec in specs]
-        for actual, wanted in zip(program.graph_module(*operands), expected, strict=True):
-            if not _is_close(actual, wanted):
-                return False
-    except Exception:
-        return False
-    return True
-
-
-def _is_close(actual: Any, wanted: Any) -> bool:
-    if not isinstance(wanted, torch.Tensor):
-        return actual == wanted
-    if actual.shape != wanted.shape or not wanted.is_floating_point():
-        return torch.equal(actual, wanted)
-    tolerance = max(1e-4, 4 * torch.finfo(wanted.dtype).eps)
-    scale = float(wanted.nan_to_num(0, 0, 0).abs().max()) if wanted.numel() else 0
-    return torch.allclose(actual, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def _first_line(error: Exception) -> str:

@@ -73,6 +73,7 @@ class Inputs:
     @classmethod
     def of_program(cls, program: ExportedProgram) -> Self:
         values = [node.meta["val"] for node in user_inputs(program)]
+        assert program.call_spec.in_spec is not None
         args, kwargs = program.call_spec.in_spec.unflatten(values)
         signature = program.module_call_graph[0].signature
         names = signature.forward_arg_names if signature else None

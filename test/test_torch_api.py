@@ -139,6 +139,21 @@ def test_a_model_that_differs_at_size_one_is_never_run_wrongly(forward):
             model(other)
 
 
+def test_guards_outlive_functionalisation():
+    def forward(self, x):
+        shifted = torch.zeros_like(x)
+        shifted[:, 1:] = x[:, :-1].clone()
+        return shifted if x.shape[1] < 7 else x
+
+    module = module_of(forward)
+    model = compiled(module, torch.randn(2, 5), target="cpu")
+    for length in (2, 6):
+        x = torch.randn(3, length)
+        assert_close(model(x), module(x))
+    with pytest.raises(LaylineError, match=r"needs x.shape\[1\] < 7"):
+        model(torch.zeros(2, 7))
+
+
 def test_a_branch_on_an_empty_batch_is_checked():
     model = compiled(module_of(lambda self, x: x.sum() if x.shape[0] else x), torch.ones(2, 3))
     assert model(torch.ones(1, 3)) == 3
@@ -155,7 +170,7 @@ def test_a_shortcut_for_size_one_needs_no_check():
 def test_an_index_out_of_range_is_an_error():
     model = compiled(nn.Embedding(10, 4), torch.tensor([[1, 2]]), target="cpu")
     for index in (10, -1):
-        with pytest.raises(LaylineError, match="range|bounds"):
+        with pytest.raises(LaylineError, match=r"range|bounds"):
             model(torch.tensor([[index]]))
 
 
@@ -296,7 +311,7 @@ def test_what_cannot_be_compiled_is_refused_at_its_line(forward, message):
 def test_mistakes_in_options_are_named():
     with pytest.raises(LaylineError, match="needs example_inputs"):
         layline.compile(mlp())
-    with pytest.raises(LaylineError, match="do not fit Sequential.forward"):
+    with pytest.raises(LaylineError, match=r"do not fit Sequential\.forward"):
         compiled(mlp(), torch.zeros(6), torch.zeros(6))
     with pytest.raises(LaylineError, match="'x' names no input; the inputs are input"):
         compiled(mlp(), torch.zeros(6), dynamic={"x": [0]})

@@ -1,1 +1,1 @@
-"""Translates the graphs of `torch.export` to linalg, tensor and nn ops. Importing it loads torch."""
+"""Translates the graphs of `torch.export` to linalg, tensor and nn ops. Needs torch."""

@@ -20,5 +20,5 @@ def array_of(tensor: torch.Tensor) -> np.ndarray:
 
 def tensor_of(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     """The IR's integers have no sign, so `dtype` tells uint8 from int8."""
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=("C", "W"))
     return torch.from_numpy(array.view(np.int16) if dtype == torch.bfloat16 else array).view(dtype)

@@ -111,13 +111,15 @@ class Calls:
             if isinstance(fake, torch.Tensor):
                 tracer.remember(fake, value)
         self._depth += 1
+        uses_onednn = torch._C._get_mkldnn_enabled()
         try:
             # With oneDNN on, some ops decompose into calls of that library.
-            without_onednn = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-            with without_onednn, self._mode, enable_python_dispatcher(), tracer:
+            torch._C._set_mkldnn_enabled(False)
+            with self._mode, enable_python_dispatcher(), tracer:
                 result = function(*fakes[0], **fakes[1])
         finally:
             self._depth -= 1
+            torch._C._set_mkldnn_enabled(uses_onednn)
         if result is NotImplemented:
             raise MissingOpError(op)
         return tracer.translate(result)

@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -54,12 +54,10 @@ def fake_mode_of(program: ExportedProgram) -> FakeTensorMode:
     return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
 
 
-def recorded_guards(mode: FakeTensorMode, start: int = 0, replaced: bool = True) -> list[Size]:
-    """The outcomes of the comparisons of sizes that have been traced, from the `start`th on."""
+def updated(mode: FakeTensorMode, guards: Iterable[Size]) -> list[Size]:
+    """The guards without the symbols that PyTorch has since found to equal other sizes."""
     env = mode.shape_env
-    if env is None:
-        return []
-    return [plain(env.replace(g.expr) if replaced else g.expr) for g in env.guards[start:]]
+    return [plain(env.replace(sympy.sympify(guard))) if env else guard for guard in guards]
 
 
 def describe(guard: Size, subjects: Mapping[Size, Size]) -> str:
@@ -67,14 +65,16 @@ def describe(guard: Size, subjects: Mapping[Size, Size]) -> str:
     if isinstance(guard, sympy.And | sympy.Or):
         word = " and " if isinstance(guard, sympy.And) else " or "
         return word.join(f"({describe(part, subjects)})" for part in guard.args)
-    if isinstance(guard, sympy.Rel):
+    if guard.is_Relational:
         return f"{guard.lhs.xreplace(subjects)} {guard.rel_op} {guard.rhs.xreplace(subjects)}"
     return str(sympy.sympify(guard).xreplace(subjects))
 
 
 def guards_of(program: ExportedProgram) -> list[Size]:
     """Like PyTorch, takes a lower bound of 2 on a dimension's range to allow 1."""
-    guards = recorded_guards(fake_mode_of(program)) or list(_saved_guards(program))
+    mode = fake_mode_of(program)
+    recorded = [guard.expr for guard in mode.shape_env.guards] if mode.shape_env else []
+    guards = updated(mode, recorded or _saved_guards(program))
     for size, bounds in program.range_constraints.items():
         if isinstance(bounds.lower, sympy.Integer) and bounds.lower > 2:
             guards.append(sympy.Ge(size, bounds.lower))
@@ -95,12 +95,23 @@ def unsqueezed_sizes(program: ExportedProgram) -> list[Size]:
     return [size for size in dict.fromkeys(sizes) if not isinstance(size, int)]
 
 
-def only_excludes_ones(guard: Size) -> bool:
-    """Whether the guard holds wherever every size is at least 2."""
-    larger = {s: sympy.Dummy(integer=True, nonnegative=True) + 2 for s in guard.free_symbols}
-    if isinstance(guard, sympy.Ne):
+def holds_from(least: int, guard: Size) -> bool:
+    """Whether the guard holds wherever every size is at least `least`."""
+    larger = {s: sympy.Dummy(integer=True, nonnegative=True) + least for s in guard.free_symbols}
+    if getattr(guard, "rel_op", None) == "!=":
         return bool(sympy.expand((guard.lhs - guard.rhs).xreplace(larger)).is_nonzero)
     return guard.xreplace(larger) is sympy.true
+
+
+def internal_guards(mode: FakeTensorMode, start: int) -> list[Size]:
+    """Those that PyTorch has added itself. What it asks about sizes of 1 concerns strides and
+    shortcuts, not values, so is left out."""
+    new = mode.shape_env.guards[start:] if mode.shape_env else []
+    return [guard.expr for guard in new if not holds_from(2, guard.expr)]
+
+
+def guard_count(mode: FakeTensorMode) -> int:
+    return len(mode.shape_env.guards) if mode.shape_env else 0
 
 
 def _saved_guards(program: ExportedProgram) -> Iterator[Size]:

@@ -61,13 +61,12 @@ def import_program(
 ) -> Imported:
     """`assumed` are conditions on sizes, which the function checks. `names` are what its messages
     call the inputs. `fixed` gives values to symbols that are to be static after all."""
-    return _Importer(program, read_weight, fixed).run(list(assumed), names)
-
-
-def functional(program: ExportedProgram) -> ExportedProgram:
-    """An equal program that `import_program` accepts."""
-    is_simple = direct_updates(program.graph_module) is not None
-    return program if is_simple else program.run_decompositions({})
+    mode, assumed = guards.fake_mode_of(program), list(assumed)
+    if direct_updates(program.graph_module) is None:
+        count = guards.guard_count(mode)
+        program = program.run_decompositions({})
+        assumed += guards.internal_guards(mode, count)
+    return _Importer(program, read_weight, fixed).run(guards.updated(mode, assumed), names)
 
 
 class _Importer:
@@ -261,8 +260,7 @@ class _Importer:
         def fakes() -> Any:
             return map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
 
-        env = self._mode.shape_env
-        guard_count = len(env.guards) if env else 0
+        guard_count = guards.guard_count(self._mode)
         picks: list[Any] = [
             u.args[1] for u in node.users if u.target is operator.getitem and u.users
         ]
@@ -277,9 +275,7 @@ class _Importer:
         except RuntimeError as error:
             reason = str(error).strip().partition("\n")[0]
             raise UnsupportedError(f"unsupported op '{op}': {reason}") from error
-        # What a decomposition asks about sizes of 1 concerns strides and shortcuts, not values.
-        new = guards.recorded_guards(self._mode, guard_count, replaced=False)
-        self._assume(g for g in new if g is not True and not guards.only_excludes_ones(g))
+        self._assume(guards.internal_guards(self._mode, guard_count))
         return result
 
     def _inline(self, module: GraphModule, operands: Sequence[Any]) -> Any:

@@ -87,7 +87,7 @@ def _flash_attention(b: Builder, *arguments: Any, **options: Any) -> list[Tensor
     result = _attention(
         b, query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=True
     )
-    return result if result is NotImplemented else [result, None]
+    return NotImplemented if result is NotImplemented else [result, None]
 
 
 def _causal_mask(b: Builder, rows: Size, keys: Size) -> Tensor:

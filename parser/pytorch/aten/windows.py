@@ -243,7 +243,7 @@ def _uneven_average(b: Builder, x: Tensor, axis: int, count: Size) -> Tensor:
         return (index < end).where(total + term, total)
 
     shape = [count if n == axis else extent for n, extent in enumerate(x.shape)]
-    return b.fold(b.full(shape, 0, dtype), [plain(FloorDiv(size, count) + 2)], step)
+    return b.fold(b.full(shape, 0, dtype), [plain(FloorDiv(size, count)) + 2], step)
 
 
 for _rank in (1, 2, 3):
