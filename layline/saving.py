@@ -56,7 +56,14 @@ class _Program(NamedTuple):
 class _LoadedModel(Model):
     """Runs saved code, and parses its IR only if somebody asks for it."""
 
-    program: _Program
+    def __init__(self, program: _Program, entry: str, target: str, options: Options) -> None:
+        assert program.native is not None
+        signature = _parse(program.files[_SIGNATURE], _SIGNATURE, verified=False)
+        parts = saved.restore(program.native, program.files), program.weights
+        executable = CpuExecutable(signature, entry, host_machine(), options.threads, parts)
+        super().__init__(executable, signature, entry, target, options)
+        del self.module
+        self.program = program
 
     @cached_property
     def module(self) -> ModuleOp:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -164,16 +171,14 @@ def _read(archive: Archive, threads: int | None, recompile: bool) -> Model:
     manifest = archive.manifest
     try:
         target, entry, native = manifest["target"], manifest["entry"], manifest["native"]
-        given = {name: manifest["options"][name] for name in _OPTIONS}
-        options = Options(**{k: tuple(x) if isinstance(x, list) else x for k, x in given.items()})
+        options = _read_options(manifest["options"], threads)
         names = (f"weights/{number}" for number in range(manifest["weights"]))
         sizes = {name: archive.size(name) for name in names}
         state = {each["key"]: each["data"] for each in manifest["state"]}
-        uses_code = native is not None and not recompile and saved.is_current(native)
+        usable = native if native and not recompile and saved.is_current(native) else None
     except (KeyError, TypeError) as error:
         raise archive.damaged(f"in its manifest: {error}") from None
-    options = replace(options, threads=threads or options.threads)
-    if uses_code and (cause := saved.why_not_here(native)):
+    if usable and (cause := saved.why_not_here(usable)):
         advice = "note: pass recompile=True to generate code for this computer"
         message = f"the model was saved for another CPU: {cause}"
         raise LaylineError(message, archive.location, [advice])
@@ -184,21 +189,17 @@ def _read(archive: Archive, threads: int | None, recompile: bool) -> Model:
     for name, weight in zip(sizes, weights, strict=True):
         archive.read_into(name, weight)
 
-    files = {_MODULE: archive.read(_MODULE)}
-    if uses_code:
-        files |= {name: archive.read(name) for name in (_SIGNATURE, *native["code"]["objects"])}
-        module = _parse(files[_SIGNATURE], _SIGNATURE, verified=False)
-        parts = saved.restore(native, files.__getitem__), weights
-        executable = CpuExecutable(module, entry, host_machine(), options.threads, parts)
-        model = _LoadedModel(executable, module, entry, target, options)
-        model.program = _Program(native, files, weights)
-        del model.module
+    if usable:
+        names = (_MODULE, _SIGNATURE, *usable["code"]["objects"])
+        program = _Program(usable, {name: archive.read(name) for name in names}, weights)
+        model = _LoadedModel(program, entry, target, options)
     else:
-        module = _with_weights(_parse(files[_MODULE], f"{archive.location}/{_MODULE}"), weights)
-        back_end, pass_context = find_target(target), context()
-        if native is not None:
+        module = _parse(archive.read(_MODULE), f"{archive.location}/{_MODULE}")
+        module, back_end = _with_weights(module, weights), find_target(target)
+        if native:
             options = replace(options, machine="host")
-        if native is not None or recompile or manifest.get("layline") != version("layline"):
+        if native or recompile or manifest.get("layline") != version("layline"):
+            pass_context = context()
             for step in back_end.passes(options):
                 step.apply(pass_context, module)
         model = Model(back_end.load(module, entry, options), module, entry, target, options)
@@ -211,6 +212,14 @@ def _read(archive: Archive, threads: int | None, recompile: bool) -> Model:
             raise LaylineError(message, archive.location) from None
         restore(manifest["torch"]).apply(model)
     return model
+
+
+def _read_options(stored: Mapping[str, Any], threads: int | None) -> Options:
+    """An option that is newer than the file keeps its default."""
+    given: dict[str, Any] = {name: stored[name] for name in _OPTIONS if name in stored}
+    given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
+    options = Options(**given)
+    return replace(options, threads=threads or options.threads)
 
 
 def _restore_state(model: Model, members: Mapping[Any, str | None], archive: Archive) -> None:

@@ -6,15 +6,12 @@ from pathlib import Path
 
 from xdsl.dialects.builtin import StringAttr
 
-from layline import api
-from layline.arguments import read_number, read_numbers, read_shapes, read_weights
+from layline.commands.job import Job
 from layline.commands.run import add_model_arguments
 from layline.errors import LaylineError, Location
 from layline.files import replacing
 from layline.progress import Progress
 from layline.reading import without_garbage_collection
-from layline.state import declare_state
-from layline.targets.common.stored import logical_signature
 from layline.targets.cpu.dialect import MACHINE
 from layline.targets.cpu.machine import load_machine
 from layline.targets.cpu.shipping.interface import check_prefix, prefix_from
@@ -65,30 +62,12 @@ def _output_paths(args: argparse.Namespace) -> list[Path]:
 
 
 def _compile(args: argparse.Namespace, prefix: str, progress: Progress) -> Shipment:
-    options = api.make_options(
-        machine=args.machine,
-        layout=args.layout,
-        threads=args.threads,
-        dump_problem=args.dump_problem,
-        precision=args.precision,
-        timing_only=False,
-        trace=None,
-    )
     progress("reading")
-    module, function = api.read_model("-" if args.model == "-" else Path(args.model), args.entry)
-    signature = logical_signature(function)
-    weights, shapes = read_weights(signature, args.weights), read_shapes(signature, args.shape)
-    declare_state(function, args.state, weights)
-    resident, mask = read_numbers(signature, args.resident), read_number(signature, args.mask)
-    api.lower(module, function, "cpu", options, weights, shapes, resident, mask, progress)
+    job = Job(args)
+    job.lower(progress)
     progress("generating code")
-    scheduled = module.attributes[MACHINE]
+    scheduled = job.module.attributes[MACHINE]
     assert isinstance(scheduled, StringAttr)
-    return ship(
-        find_entry(module, signature.function_name),
-        load_machine(scheduled.data),
-        prefix,
-        api.free_arguments(signature, weights),
-        options.threads,
-        args.external_weights,
-    )
+    function = find_entry(job.module, job.signature.function_name)
+    machine, threads = load_machine(scheduled.data), job.options.threads
+    return ship(function, machine, prefix, job.free, threads, args.external_weights)

@@ -8,8 +8,8 @@ from typing import TypeAlias, cast
 from llvmlite import ir
 from xdsl.dialects.builtin import BFloat16Type, Float16Type
 
+from layline.targets.cpu.llvm import halves
 from layline.targets.cpu.llvm.types import (
-    F16,
     F32,
     I1,
     I16,
@@ -251,7 +251,7 @@ class Builder(ValueBuilder):
         if isinstance(element, BFloat16Type):
             return self.cast("bitcast", self.shl(self.cast("zext", raw, I32), 16), F32)
         if isinstance(element, Float16Type):
-            return self.cast("fpext", self.cast("bitcast", raw, F16), F32)
+            return halves.widen(self, raw)
         if register_type(element) == I1:
             return self.compare("!=", raw, 0)
         return self.cast("trunc", raw, register_type(element))
@@ -265,5 +265,5 @@ class Builder(ValueBuilder):
             kept = self.where(is_nan, self.or_(bits, 0x400000), rounded)
             return self.cast("trunc", self.lshr(kept, 16), I16)
         if isinstance(element, Float16Type):
-            return self.cast("bitcast", self.cast("fptrunc", value, F16), I16)
+            return halves.narrow(self, value)
         return self.cast("zext", value, memory_type(element))

@@ -179,6 +179,8 @@ def _abs(b: Builder, x: Value) -> Value:
 
 def _clamp(b: Builder, x: Value, low: float, high: float) -> Value:
     """Keeps NaN. Each select is one min or max instruction on x86."""
+    if b.machine.architecture == "aarch64":  # Whose own min and max keep NaN.
+        return b.intrinsic("minimum", b.unify(b.intrinsic("maximum", b.unify(x, low)), high))
     x = b.where(b.compare("<", x, low), low, x)
     return b.where(b.compare(">", x, high), high, x)
 

@@ -104,6 +104,10 @@ class EntryPoints:
         b.write(created, 0, PTR, _NULL)
         in_range = b.compare("<=", threads, MAX_THREADS, unsigned=True)
         self._require(b, in_range, f"threads must be between 0 and {MAX_THREADS}")
+        if self._machine.architecture == "riscv64" and self._machine.has("v"):
+            # Narrower registers would give wrong numbers, not an illegal instruction.
+            wide = b.compare(">=", system.vector_bytes(b), self._machine.vector_bytes)
+            self._require(b, wide, f"the model needs VLEN >= {8 * self._machine.vector_bytes}")
         words = self._first_block + self._blocks * Block.SIZE
         model = b.call_named("calloc", PTR, [words, 8])
         self._require(b, _is_set(b, model), "not enough memory for the model")

@@ -1,7 +1,7 @@
 """The part of a saved model that is native code. Only the same runtime reads it back."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -43,13 +43,14 @@ def why_not_here(native: Mapping[str, Any]) -> str | None:
     return None if ("linux" in triple) == ("linux" in own) else f"it is {triple}, not {own}"
 
 
-def restore(native: Mapping[str, Any], read: Callable[[str], bytes]) -> Code:
+def restore(native: Mapping[str, Any], files: Mapping[str, bytes]) -> Code:
     code = Code(**native["code"])
     errors = [
         LaylineError(message, place and Location(*place), notes)
         for message, place, notes in native["code"]["errors"]
     ]
-    return code._replace(objects=list(map(read, native["code"]["objects"])), errors=errors)
+    objects = [files[name] for name in native["code"]["objects"]]
+    return code._replace(objects=objects, errors=errors)
 
 
 def _features_used(machine: Machine) -> Sequence[str]:

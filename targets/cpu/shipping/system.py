@@ -27,6 +27,13 @@ def define_variable(module: ir.Module, name: str, value: Value, alignment: int) 
     return variable
 
 
+def vector_bytes(b: Builder) -> Value:
+    """How wide the running RISC-V core's vector registers are."""
+    width = b.mul(b.intrinsic("vscale", [], I64), 8)
+    # Hidden from LLVM, which takes the machine's word for the least that it can be.
+    return b.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [width], side_effect=False)
+
+
 def available_cores(b: Builder) -> Value:
     """Those that are online, or on Linux those that the calling thread may run on."""
     system = system_of(b.machine)
