@@ -184,9 +184,18 @@ class Attention:
     def bound(self) -> Expr | None:
         """At least the score, without the product; None unless it can tell keys apart."""
         bound = None if self.other_keys else upper_bound(self.score, self.raw_score)
-        reads = [e for e in walk(bound) if isinstance(e, Read)] if bound else []
-        free = self.placed.formula.free_loops
-        return bound if any(self.key_loop in free[read] for read in reads) else None
+        if bound is None or set(walk(bound)).isdisjoint(self.masks):
+            return None
+        # A range of keys starts anywhere, so a vector of them could straddle two blocks.
+        layouts = (self.placed.layouts[mask.tensor] for mask in self.masks)
+        return bound if all(len(each.factors) == each.rank for each in layouts) else None
+
+    @cached_property
+    def masks(self) -> list[Read]:
+        """The extra operands that differ from key to key."""
+        formula = self.placed.formula
+        reads = (expr for expr in _modifiers(formula) if isinstance(expr, Read))
+        return [read for read in reads if self.key_loop in formula.free_loops[read]]
 
     def most(self, loops: Sequence[int]) -> int:
         """The most points of the depth or the columns that the kernel has room for."""
@@ -243,8 +252,9 @@ def plan_attention(placed: Placed) -> tuple[AttentionSchedule, float] | None:
             return queries * _few_cycles(attention)
         return -(-queries // attention.lanes) * _many_cycles(attention, across)
 
-    # The same code serves one query at a time, so its layouts should suit that too.
-    total = cycles(queries) + (cycles(1) if is_dynamic and not self_attends else 0)
+    total = cycles(queries)
+    if is_dynamic and few > 1:  # The layouts must also suit the form that other calls will take.
+        total += cycles(attention.lanes if queries < few else 1)
     others = [loop for loop in attention.rows if loop != across]
     total *= placed.trips(attention.batch + attention.other_keys + others)
     return AttentionSchedule(few, vectors, _KEY_BLOCK), total

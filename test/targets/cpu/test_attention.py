@@ -13,13 +13,14 @@ SELECT = "%t = arith.select %m, %scaled, %fill : f32"
 ADD = "%bias = arith.select %m, %zero, %fill : f32  %t = arith.addf %scaled, %bias : f32"
 
 
-def attention(masking=SELECT, fill="0xFF800000", head="24", zero_masked=""):
+def attention(masking=SELECT, fill="0xFF800000", head="24", zero_masked="", order="d0, d2, d1"):
     """Two heads of keys, each with three of queries, and a mask for each of two sequences."""
     q, kv, mask = f"tensor<2x?x2x3x{head}xf32>", f"tensor<2x?x2x{head}xf32>", "tensor<2x?x?xi1>"
     results = ("b, i, h, g, d", "b, j, h, d", "b, j, h, e", "b, i, j", "b, i, h, g, e")
     maps = ", ".join(f"affine_map<(b, i, h, g, e, j, d) -> ({each})>" for each in results)
     return f"""func.func @main(%q: {q}, %k: {kv}, %v: {kv}, %mask: {mask}) -> {q} {{
-      %o = nn.attention %q, %k, %v extras(%mask : {mask}) maps [{maps}] {zero_masked} {{
+      %pinned = layout.pin %mask as #layout.tiled<({order})> : {mask}
+      %o = nn.attention %q, %k, %v extras(%pinned : {mask}) maps [{maps}] {zero_masked} {{
       ^bb0(%s: f32, %m: i1):
         %scale = arith.constant 0.25 : f32
         %zero = arith.constant 0.0 : f32
@@ -59,11 +60,12 @@ def masks(queries, keys):
     [
         (attention(), "host"),
         (attention(zero_masked="zero_masked"), "sse2"),
-        (attention(fill="-1.0e4"), "host"),
+        (attention(fill="-1.0e4", order="d0, d1, d2"), "host"),
+        (attention(order="d0, d2 floordiv 16, d1, d2 mod 16"), "host"),
         (attention(ADD, repr(LOWEST)), "host"),
         (attention(ADD, "-1.0e4", head="?"), "host"),
     ],
-    ids=["infinite", "zero_masked", "small", "lowest", "added"],
+    ids=["infinite", "zero_masked", "small", "blocked", "lowest", "added"],
 )
 @pytest.mark.parametrize(("queries", "keys"), [(1, 150), (2, 7), (17, 0), (16, 16), (53, 141)])
 def test_masks_match_the_reference(text, machine, queries, keys):
@@ -72,7 +74,11 @@ def test_masks_match_the_reference(text, machine, queries, keys):
         assert_close(compiled(text, machine)(*inputs), evaluate(text, inputs), 1e-3)
 
 
-@pytest.mark.parametrize("text", [attention(), attention(ADD, repr(LOWEST))], ids=["select", "add"])
+@pytest.mark.parametrize(
+    "text",
+    [attention(), attention(ADD, repr(LOWEST)), attention(fill="-1.0e4", order="d0, d1, d2")],
+    ids=["select", "add", "small"],
+)
 @pytest.mark.parametrize("queries", [1, 20])
 def test_masked_ends_are_not_read(text, queries):
     q, k, v = operands(queries, 400)
@@ -84,7 +90,7 @@ def test_masked_ends_are_not_read(text, queries):
 
 @pytest.mark.parametrize("queries", [1, 20])
 def test_a_masked_key_counts_when_the_others_score_even_less(queries):
-    text = attention(fill="-1.0e4")
+    text = attention(fill="-1.0e4", order="d0, d1, d2")
     q, k, v = operands(queries, 40)
     inputs = [abs(q) * 100, -abs(k) * 100, v, np.broadcast_to(np.arange(40) < 5, (2, queries, 40))]
     assert_close(compiled(text)(*inputs), evaluate(text, inputs))
