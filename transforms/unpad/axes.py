@@ -27,9 +27,9 @@ class TokenGraph:
         self.flow = Dataflow(function)
         self.mask = mask
         self.sites = {op: site for op in self.flow.ops() if (site := site_of(self.flow, op))}
-        self.data: set[SSAValue] = set(function.args) - {mask.argument}
+        self.data = set[SSAValue](function.args) - {mask.argument}
         """The values that depend on the contents of an argument other than the mask."""
-        self.gated = {mask.argument}
+        self.gated: set[SSAValue] = {mask.argument}
         """The tensors that the mask reaches through elementwise ops and softmax alone."""
         self._axes: defaultdict[SSAValue, list[Axes]] = defaultdict(list)
         self._classify()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import product
 from math import exp, inf, isnan
-from operator import add, mul, neg, sub, truediv
+from operator import add, mul, sub, truediv
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +41,7 @@ _CORNERS: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("arith.mulf", "arith.muli"), mul),
     **dict.fromkeys(("arith.extf", "arith.truncf"), lambda a: a),
     **dict.fromkeys(("arith.extsi", "arith.index_cast", "arith.sitofp"), lambda a: a),
-    "arith.negf": neg,
+    "arith.negf": lambda a: -a,
     "math.fma": lambda a, b, c: a * b + c,
 }
 _EXTREMES: dict[str, Callable[[float, float], float]] = {

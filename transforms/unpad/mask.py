@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from xdsl.dialects.builtin import AnyFloat, ArrayAttr, DenseArrayBase, IntegerType, i1, i64
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import Attribute, BlockArgument, SSAValue
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
@@ -49,7 +49,7 @@ CONVENTIONS = (
 
 
 class Mask(NamedTuple):
-    argument: SSAValue
+    argument: BlockArgument
     axes: Axes
     convention: Convention = CONVENTIONS[0]
 

@@ -150,7 +150,7 @@ def _pack_reshape(tokens: Tokens, site: Site, op: Reshape, axes: Axes) -> SSAVal
     if all(len(group) <= 1 for group in groups):
         return source
     sizes = extents_of(result)
-    extents = [tokens.tables.count, *(sizes[n] for n in tokens.graph.features(result, axes))]
+    extents = [tokens.tables.tokens, *(sizes[n] for n in tokens.graph.features(result, axes))]
     type = TensorType(tensor_type(result).element_type, static_shape(extents))
     lists = ArrayAttr(ArrayAttr(IntegerAttr(n, i64) for n in g) for g in [[0], *groups] if g)
     builder = Builder(InsertPoint.before(op))

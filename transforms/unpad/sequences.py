@@ -52,7 +52,7 @@ def pack_attention(tokens: Tokens, site: Site, queries: Axes, keys: Axes, score:
     features = [space.extents[index.loop or 0] for index in result]
     element = tensor_type(op.result).element_type
     outer = new_map(
-        space.builder, tables.batch, [([tables.count, *features], element)], op.location
+        space.builder, tables.batch, [([tables.tokens, *features], element)], op.location
     )
     slices = Slices(outer)
     tensors = dict.fromkeys(read.tensor for read in operands)
@@ -72,7 +72,7 @@ def pack_attention(tokens: Tokens, site: Site, queries: Axes, keys: Axes, score:
         [sliced[read.tensor] for read in operands],
         [map_of(tuple(i.substitute(places) for i in indices), len(order)) for indices in maps],
         Region(block),
-        TensorType(element, static_shape([tables.count, *features])),
+        TensorType(element, static_shape([tables.tokens, *features])),
         zero_masked=True,
     )
     slices.write(slices.add(attention).result, 0, ragged.Place(slices.entry(tables.offsets)))
@@ -136,7 +136,7 @@ def pack_pooling(tokens: Tokens, site: Site, loops: Axes) -> SSAValue:
     assert start is not None
     (value,) = tokens.convert(site, [value], space, loops)
     leaves = [e for e in walk(value) if isinstance(e, Read | Gather)]
-    rows = {
+    rows: dict[Expr, Read] = {
         leaf: tokens.rows(leaf, space, loops.sequence)
         for leaf in leaves
         if loops.sequence in loops_used(leaf)

@@ -36,8 +36,8 @@ _both, _either = partial(apply, "arith.andi"), partial(apply, "arith.ori")
 
 class Tables(NamedTuple):
     batch: Extent
-    count: SSAValue
-    """Of all tokens."""
+    tokens: SSAValue
+    """How many there are."""
     lengths: SSAValue
     offsets: SSAValue
     kept: SSAValue
@@ -110,7 +110,7 @@ def build_tables(plan: Plan, builder: Builder, location: LocationAttr) -> Tables
     kept = space.store(cast(condition, i32), [0, 1])
     lengths = space.reduce("arith.addi", 0, kept, [0], [1]).tensor
     body = Block(arg_types=[i32, i32])
-    body.add_ops([total := arith.AddiOp(*body.args), nn.YieldOp(total)])
+    body.add_ops([total := arith.AddiOp(body.args[0], body.args[1]), nn.YieldOp(total)])
     scan, offsets = nn.ScanOp(kept.tensor, 1, Region(body)), ragged.OffsetsOp([lengths])
     for op in (*body.ops, builder.insert(scan), builder.insert(offsets)):
         op.location = location
@@ -128,5 +128,5 @@ def build_tables(plan: Plan, builder: Builder, location: LocationAttr) -> Tables
 
     values = offsets.total, lengths, offsets.table, kept.tensor, scan.result, *op.outputs
     for value, name in zip(values, Tables._fields[1:], strict=False):
-        value.name_hint = "tokens" if name == "count" else name
+        value.name_hint = name
     return Tables(batch, *values[:5], op.outputs[0], op.outputs[1], only_real)

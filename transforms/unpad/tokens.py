@@ -60,7 +60,7 @@ class Tokens:
         for loops in filter(None, pairs):
             self.check(op, extents, loops)
         for batch, sequence in filter(None, pairs):
-            extents[sequence] = self.tables.count
+            extents[sequence] = self.tables.tokens
             if batch is not None:
                 extents[batch] = 1
         return LoopSpace(builder, extents, op.location)
@@ -80,8 +80,10 @@ class Tokens:
         self, site: Site, roots: Sequence[Expr], space: LoopSpace, loops: Axes
     ) -> list[Expr]:
         """The same values, for the token that the sequence loop has reached."""
-        counters = self.tables.counters(loops)
-        plain = {Position(Affine.of_loop(loop)): new for loop, new in counters.items()}
+        counters = self.tables.tokensers(loops)
+        plain: dict[Expr, Expr] = {
+            Position(Affine.of_loop(loop)): new for loop, new in counters.items()
+        }
         new: dict[Expr, Expr] = {}
 
         def index(expr: Expr) -> Expr:
