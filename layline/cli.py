@@ -10,6 +10,7 @@ from layline.errors import LaylineError
 COMMANDS = {
     "run": "compile a model and run it",
     "compile": "write a model as an object file and a C header",
+    "report": "explain the decisions for a model, on one HTML page",
     "solve": "select layouts for a problem file",
     "allocate": "give buffers offsets in a memory",
     "simulate": "time a trace of PIM commands",

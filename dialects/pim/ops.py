@@ -120,7 +120,7 @@ class GroupOp(IRDLOperation):
 
     def group(self) -> Group:
         steps = (op for op in self.body.block.ops if isinstance(op, StepOp))
-        return Group(self.channels.get_values(), tuple(op.instruction() for op in steps))
+        return Group(self.channels.get_values(), tuple(op.as_instruction() for op in steps))
 
     def verify_(self) -> None:
         if min(self.channels.get_values(), default=-1) < 0:
@@ -140,7 +140,7 @@ class StepOp(IRDLOperation):
         values = (IntegerAttr(value, i64) for value in step)
         return cls.create(properties=dict(zip(step._fields, values, strict=True)))
 
-    def instruction(self) -> Instruction:
+    def as_instruction(self) -> Instruction:
         values = (getattr(self, field).value.data for field in self.STEP._fields)
         return Instruction(self.name, self.STEP._make(values))
 
@@ -155,12 +155,12 @@ class StepOp(IRDLOperation):
         return op
 
     def print(self, printer: Printer) -> None:
-        for field, value in zip(self.STEP._fields, self.instruction().step, strict=True):
+        for field, value in zip(self.STEP._fields, self.as_instruction().step, strict=True):
             printer.print_string(f" {field} {value}")
         printer.print_op_attributes(self.attributes)
 
     def verify_(self) -> None:
-        if min(self.instruction().step, default=0) < 0:
+        if min(self.as_instruction().step, default=0) < 0:
             raise VerifyException("a step's fields cannot be negative")
 
 

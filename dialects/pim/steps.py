@@ -9,22 +9,21 @@ from typing import NamedTuple
 
 
 class Write(NamedTuple):
-    """Sends each core `steps` of one tile of its vector, by broadcast where cores share it."""
+    """Sends each core `steps` of its vector from `start`, by broadcast where cores share it."""
 
     matrix: int
     item: int
-    tile: int
+    start: int
     steps: int
     buffer: int
 
 
 class Read(NamedTuple):
-    """Collects one tile of the results of one chunk of the sum."""
+    """Adds each core's sums to `outputs` of its results, from `start`."""
 
     matrix: int
     item: int
-    chunk: int
-    tile: int
+    start: int
     outputs: int
     accumulator: int
 

@@ -108,8 +108,7 @@ class _Cores:
     def execute(self, step: Write | Clear | Mac | Read) -> None:
         tiling = self.tiling
         match step:
-            case Write(_, item, tile, steps, buffer):
-                start = tile * tiling.steps
+            case Write(_, item, start, steps, buffer):
                 sent = np.ones((steps, 1), np.float32) * self.matrix.vector_size
                 if not tiling.product.is_sum:
                     sent = self.vectors.get(item, sent * np.nan)[..., start : start + steps, :]
@@ -123,11 +122,9 @@ class _Cores:
                 self._read(step)
 
     def _mac(self, step: Mac) -> None:
-        stride = self.tiling.steps
-        block = self.matrix.banks[..., step.address : step.address + step.outputs * stride, :]
-        block = block[self._own].reshape(*self._shape, step.outputs, stride, LANES)
-        vector = self._buffers[step.buffer][..., None, : step.steps, :]
-        products = block[..., : step.steps, :].astype(np.float32) * vector
+        starts = step.address + self.tiling.steps * np.arange(step.outputs)
+        block = self.matrix.banks.take(starts[:, None] + np.arange(step.steps), axis=-2)[self._own]
+        products = block.astype(np.float32) * self._buffers[step.buffer][..., None, : step.steps, :]
         if self.tiling.has_tree:
             products = products @ np.ones((LANES, 1), np.float32)
         sums = self._sums[step.accumulator, ..., : step.outputs, :]
@@ -142,8 +139,7 @@ class _Cores:
         if step.item not in self.results:
             shape = (*self._shape[:-1], 1, *self.matrix.outputs.shape[2:])
             self.results[step.item] = np.zeros(shape, np.float32)
-        start = step.tile * tiling.outputs
-        self.results[step.item][..., start : start + step.outputs, :] += partial
+        self.results[step.item][..., step.start : step.start + step.outputs, :] += partial
         if tiling.machine.kind == ATTACC:
             sums[...] = 0
 

@@ -15,8 +15,8 @@ from layline.targets.pim.estimates import Task
 from layline.targets.pim.host import host_cost, predict_transfer
 from layline.targets.pim.host_ops import HostOps
 from layline.targets.pim.machine import LANES, Machine
-from layline.targets.pim.matching import SizedMatch, match, spread_later
-from layline.targets.pim.tiling import Footprint, Plan, ceil_div
+from layline.targets.pim.matching import SEGMENTED, SizedMatch, match, spread_later
+from layline.targets.pim.tiling import OUTPUTS, Footprint, Plan, ceil_div
 from layline.targets.pim.tuner import cycles_of, predict, rank, tune
 from layline.transforms.kernels import tied_inits
 from layline.transforms.layout_costs import Candidate, Domains, LayoutCosts, Offer
@@ -42,9 +42,17 @@ class _MemoryOffer(_HostOffer):
     def __init__(self, machine: Machine, sized: SizedMatch, host: HostOps) -> None:
         op, self._tensors = sized.match.op, sized.match.tensors
         super().__init__(host.cost(op).cycles)
-        self._sized, self._task = sized, Task(machine, sized.kernel)
+        kernel = sized.kernel
+        if SEGMENTED in op.attributes and sized.match.is_dynamic:
+            sequences, tokens = sized.extents[-1], kernel.products[0].sizes[OUTPUTS]
+            if tokens <= sequences:  # No typical sizes were given: let each have this many.
+                self._host = self._host._replace(cost=self._host.cost * sequences)
+                tokens *= sequences
+            kernel = kernel.with_keys(tokens // sequences, False)
+        self._sized, self._task = sized, Task(machine, kernel)
         self._exchange = host.exchange(op, self._tensors).cycles
-        self._rank = 0 if sized.kernel.products[0].vectors <= _FEW_VECTORS else 2
+        is_reused = sized.kernel.products[0].vectors > _FEW_VECTORS and kernel == sized.kernel
+        self._rank = 2 if is_reused else 0
         # The best plan for data that is in place need not be the best for data that must move.
         may_move = not all(map(constant_of, self._tensors)) and not sized.match.is_dynamic
         tasks = [self._task, *[self._task._replace(moved=True)] * may_move]

@@ -17,6 +17,7 @@ from layline.targets.pim.tiling import (
     DEPTH,
     ELEMENTWISE,
     OUTPUTS,
+    PRODUCT,
     Draft,
     Footprint,
     Kernel,
@@ -42,8 +43,8 @@ def _splits(most: int, powers_of_two: bool) -> list[Split]:
 
 def supports(machine: Machine, kernel: Kernel) -> bool:
     """Only HBM-PIM can combine tensors element by element. Each instruction needs a jump."""
-    fits = 2 * (len(kernel.operations) + 2) <= machine.instructions
-    return kernel.form != ELEMENTWISE or (machine.kind == HBM_PIM and fits)
+    has_room = 2 * (len(kernel.operations) + 2) <= machine.instructions
+    return kernel.form != ELEMENTWISE or (machine.kind == HBM_PIM and has_room)
 
 
 def is_valid(task: Task, plan: Plan) -> bool:
@@ -56,10 +57,10 @@ def is_valid(task: Task, plan: Plan) -> bool:
             return False
         if first.cores[BATCH] != last.cores[BATCH]:
             return False
-    return _fits(task, task.tilings(plan))
+    return fits(task, task.tilings(plan))
 
 
-def _fits(task: Task, tilings: Sequence[Tiling]) -> bool:
+def fits(task: Task, tilings: Sequence[Tiling]) -> bool:
     rows = sum(Footprint.of_tiling(tiling).rows(task.machine) for tiling in tilings)
     if rows * (task.kernel.inputs + 1) > task.machine.data_rows:
         return False
@@ -116,48 +117,57 @@ def all_plans(task: Task) -> Iterator[Plan]:
         yield from product(*family)
 
 
-def _burdens(task: Task, tilings: Sequence[Tiling]) -> tuple[float, ...]:
-    """All that can tell apart two plans whose busiest cores have equal work."""
-    kind = kind_of(task.kernel, tilings)
-    moving = sum(predict_transfer(task.machine, *each) for each in task.transfers(tilings))
-    burdens = [moving, round(merge_cost(task.kernel, tilings).cycles)]
-    for tiling in tilings:
-        burdens.append(Footprint.of_tiling(tiling).rows(task.machine))
-        if task.kernel.form != ELEMENTWISE:
-            burdens += kind.burdens(tiling)
-    return tuple(burdens)
+def alone(task: Task, number: int) -> Task:
+    """One of attention's products as a kernel of its own."""
+    if task.kernel.form != ATTENTION:
+        return task
+    return task._replace(kernel=Kernel(PRODUCT, (task.kernel.products[number],)))
 
 
-def _undominated(task: Task, plans: Iterable[Plan], tile: Callable) -> Iterator[Sequence[Tiling]]:
-    options = (tuple(map(tile, range(len(plan)), plan)) for plan in plans)
-    burdened = ((_burdens(task, tilings), tilings) for tilings in options if _fits(task, tilings))
+def _burdens(task: Task, tiling: Tiling) -> tuple[float, ...]:
+    """All that a draft's time depends on, besides the work of its busiest core."""
+    moving = sum(predict_transfer(task.machine, *each) for each in task.transfers([tiling]))
+    merging = merge_cost(task.kernel, [tiling]).cycles
+    rows = tiling.row_visits
+    if task.kernel.form == ELEMENTWISE:
+        return moving, rows
+    return moving, merging, rows, *kind_of(task.kernel, [tiling]).burdens(tiling)
+
+
+def _undominated(
+    task: Task, drafts: Sequence[tuple[int, Draft]], most_work: Callable[[], float]
+) -> Iterator[Tiling]:
+    """Drops a draft if one with equal or less work has no greater burden of any kind."""
     kept: list[tuple[float, ...]] = []
-    for burdens, tilings in sorted(burdened, key=itemgetter(0)):
-        if not any(all(map(le, other, burdens)) for other in kept):
-            kept.append(burdens)
-            yield tilings
-
-
-def pruned_plans(
-    task: Task, most_work: Callable[[], float] = lambda: inf
-) -> Iterator[Sequence[Tiling]]:
-    """Of plans with equal work for the busiest core, only those that no other beats throughout.
-
-    They come in order of that work, and stop once it passes `most_work()`.
-    """
-    products = task.kernel.products
-    classes: dict[int, list[Family]] = {}
-    for family in _families(task, pruned=True):
-        by_work: list[dict[int, list[Draft]]] = [{} for _ in family]
-        for own, drafts, found in zip(products, family, by_work, strict=True):
-            for draft in drafts:
-                found.setdefault(work(own, draft), []).append(draft)
-        for choice in product(*(found.items() for found in by_work)):
-            works, members = zip(*choice, strict=True)
-            classes.setdefault(sum(works), []).append(members)
-    tile = cache(lambda number, draft: Tiling(task.machine, products[number], draft))
-    for total in sorted(classes):
-        if total > most_work():
+    for amount, equals in groupby(drafts, itemgetter(0)):
+        if amount > most_work():
             return
-        plans = (plan for members in classes[total] for plan in product(*members))
-        yield from _undominated(task, plans, tile)
+        tilings = (Tiling(task.machine, task.kernel.products[0], draft) for _, draft in equals)
+        burdened = ((_burdens(task, each), each) for each in tilings if fits(task, [each]))
+        for burdens, tiling in sorted(burdened, key=itemgetter(0)):
+            if not any(all(map(le, other, burdens)) for other in kept):
+                kept.append(burdens)
+                yield tiling
+
+
+def pruned_families(
+    task: Task, most_work: Callable[[], float] = lambda: inf
+) -> Iterator[list[Iterator[Tiling]]]:
+    """What is left of each product's drafts, least work first, until that passes `most_work()`."""
+    families = []
+    for family in _families(task, pruned=True):
+        pairs = zip(task.kernel.products, family, strict=True)
+        by_work = [sorted(((work(p, d), d) for d in own), key=itemgetter(0)) for p, own in pairs]
+        families.append((sum(own[0][0] for own in by_work), by_work))
+    for least, by_work in sorted(families, key=itemgetter(0)):
+        if least > most_work():
+            return
+        yield [
+            _undominated(alone(task, n), own, lambda rest=least - own[0][0]: most_work() - rest)
+            for n, own in enumerate(by_work)
+        ]
+
+
+def pruned_plans(task: Task) -> Iterator[Sequence[Tiling]]:
+    for family in pruned_families(task):
+        yield from (tilings for tilings in product(*family) if fits(task, tilings))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,9 +35,8 @@ from layline.targets.pim.matching import SizedMatch, in_banks, spread_later
 from layline.targets.pim.passes import match_of, static_kind
 from layline.targets.pim.tiling import Footprint, Plan
 from layline.targets.pim.traces import write_streams
-from layline.targets.pim.tuner import predict, rank
+from layline.targets.pim.tuner import predict, predict_masked, predicted_best
 from layline.transforms.evaluator import Frame
-from layline.transforms.evaluator import pim as _handlers  # noqa: F401
 from layline.transforms.evaluator.interpreter import format_shape, require_support
 from layline.transforms.kernels import outside_values
 from layline.transforms.target import Executable, Options
@@ -159,7 +157,7 @@ class _Call:
                 self._transfer(op, op.result, "WR")
         self._spend(_TRANSFER, op, host_cost(self._machine, self._host.traffic(reads, writes)))
 
-    def _plan(self, sized: SizedMatch, task: Task) -> Plan:
+    def _plan(self, sized: SizedMatch, task: Task, windows: np.ndarray | None) -> Plan:
         """That of the layouts, if they are known; or else the one that is predicted to be best."""
         tensors = sized.match.tensors
         layouts = [self._chosen.get(v, layout_of(v.type)) for v in tensors]
@@ -168,11 +166,11 @@ class _Call:
         if plan := sized.plan_of(task, layouts):
             return plan
         moved = any(isinstance(viewed(v).owner, ConvertOp) for v in tensors)
-        if not (finalists := rank(task._replace(moved=moved))):
+        if (plan := predicted_best(task._replace(moved=moved), windows)) is None:
             shapes = ", ".join(format_shape(self._sizes.shape(v)) for v in tensors)
             cause = f"no distribution of {shapes} fits {self._machine.name}"
             raise error_at(sized.match.op, f"the data exceeds the banks: {cause}")
-        return finalists[0].plan
+        return plan
 
     def _row_of(self, op: LaunchOp, value: SSAValue, layout: Layout, footprint: Footprint) -> int:
         """Puts a tensor into the banks in this layout, unless it is there already."""
@@ -195,31 +193,31 @@ class _Call:
         if not all(sized.extents):
             return False
         task, launch = Task(self._machine, sized.kernel), Launch(sized, self._frame)
-        plan = self._plan(sized, task)
+        windows = launch.windows() if sized.kernel.has_bias else None
+        typical = task
+        if windows is not None:
+            task = task._replace(kernel=sized.kernel._replace(has_bias=launch.needs_bias()))
+            mean = int(np.diff(windows).mean())
+            typical = task._replace(kernel=task.kernel.with_keys(mean, task.kernel.has_bias))
+        plan = self._plan(sized, task, windows)
         tilings, layouts = task.tilings(plan), sized.layouts(task, plan)
         footprints = (Footprint.of_tiling(tilings[n % len(plan)]) for n in range(len(layouts)))
-        rows = [
-            self._row_of(op, *each) for each in zip(found.tensors, layouts, footprints, strict=True)
-        ]
-        kind, lengths = kind_of(sized.kernel, tilings, rows), launch.lengths()
-        program = kind.lowered(op.program() or build_program(sized.kernel, tilings, lengths))
-        merge = merge_cost(sized.kernel, tilings)
+        placed = zip(found.tensors, layouts, footprints, strict=True)
+        kind = kind_of(sized.kernel, tilings, [self._row_of(op, *each) for each in placed])
+        program = kind.lowered(op.program() or build_program(sized.kernel, tilings, windows))
+        merge = merge_cost(typical.kernel, typical.tilings(plan))
         if program:
-            predicted = _predicted(task, plan) - merge.cycles
-            if lengths:  # The share of the keys that the busiest group visits.
-                predicted *= kind.macs(program[0]) / sum(tiling.work for tiling in tilings)
-            self._spend(_DEVICE, op, Cost().plus(kind.time(program)), predicted)
+            if windows is None:
+                (predicted,) = predict(task, [tilings])
+            else:
+                predicted = predict_masked(task, plan, windows)
+            self._spend(_DEVICE, op, Cost().plus(kind.time(program)), predicted - merge.cycles)
             self.streams.append(lambda: kind.stream(program))
         self._spend(_HOST, op, merge.plus(self._host.exchange(found.op, found.tensors)))
         self._figures["launches"] += 1
         if computes:
             values[op.result] = launch.compute(kind, program, layouts)
         return True
-
-
-@lru_cache(maxsize=1024)
-def _predicted(task: Task, plan: Plan) -> float:
-    return predict(task, [task.tilings(plan)])[0]
 
 
 class PimExecutable(Executable):

@@ -12,6 +12,7 @@ from layline.dialects import nn
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import PinOp
 from layline.dialects.pim import LaunchOp
+from layline.dialects.ragged import MapOp
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import constant_of
 from layline.targets.pim.estimates import SOFTMAX_FLOPS
@@ -85,6 +86,8 @@ class HostOps:
             )
             flops = outer * keys * (2 * (depth + columns) + SOFTMAX_FLOPS)
             return flops, flops
+        if isinstance(op, MapOp):  # Its slices' sizes are data, so only its traffic is counted.
+            return float("inf"), 0
         touched = op.operands[:1] if isinstance(op, tensor.InsertSliceOp) else op.results
         points = sum(prod(self._sizes.shape(v)) if is_tensor(v) else 1 for v in touched)
         return points, points * (SOFTMAX_FLOPS if isinstance(op, nn.RowOp) else 0)

@@ -55,19 +55,29 @@ class Launch:
         return np.broadcast_arrays(scores.astype(np.float32), *arguments)[0]
 
     @cached_property
-    def _highest_scores(self) -> np.ndarray:
-        """The function of the score is affine, so two scores show whether it masks them all."""
+    def _probes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The function of the score is affine, so what it makes of two scores tells all."""
         low, high = (self._scored(np.full((1, 1, 1), probe), self._extras) for probe in (-1.0, 1.0))
-        return np.where((low < _MASKED) & (high < _MASKED), np.maximum(low, high), 0)
+        return low, high
 
-    def lengths(self) -> list[int] | None:
-        """For each member of the batch, how many keys come before a tail that is masked."""
-        if not self._sized.kernel.has_bias:
-            return None
-        scores = self._highest_scores
-        best = scores.max(-1, keepdims=True)
-        counts = np.where(best < 0, scores > -np.inf, scores == 0).any(axis=1)
-        return (counts * np.arange(1, counts.shape[-1] + 1)).max(-1).tolist()
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        """Whether each key can have any weight. A finite mask hides nothing if it covers all."""
+        highest = np.maximum(*self._probes)
+        is_masked = highest < _MASKED
+        return np.where(is_masked.all(-1, keepdims=True), highest > -np.inf, ~is_masked)
+
+    def windows(self) -> np.ndarray:
+        """For each member of the batch and vector: where the keys that count start and stop."""
+        counts = self._counts
+        stops = np.where(counts.any(-1), counts.shape[-1] - counts[..., ::-1].argmax(-1), 0)
+        return np.stack([counts.argmax(-1), stops], axis=-1)
+
+    def needs_bias(self) -> bool:
+        """Whether the extra operands do more than bound a window, so must be sent."""
+        has_holes = np.diff(self.windows())[..., 0] != self._counts.sum(-1)
+        counted = (probe[self._counts] for probe in self._probes)
+        return bool(has_holes.any()) or any((scores != scores[:1]).any() for scores in counted)
 
     def compute(self, kind: Kind, program: Program, layouts: Sequence[Layout]) -> np.ndarray:
         arrays = [self._frame.values[v] for v in self._match.tensors if v.owner is not self._op]
@@ -86,7 +96,7 @@ class Launch:
             sums = self._placed(run_products(program, matrices, vectors), init.shape)
             return to_float(init.astype(np.float64) + sums, init.dtype)
         rows = run_products(program, matrices, vectors, self._score_rows)
-        masked = np.broadcast_to(self._highest_scores.max(-1) == -np.inf, rows.shape[:2])
+        masked = np.broadcast_to(~self._counts.any(-1), rows.shape[:2])
         rows[masked] = np.nan if self._op.zero_masked is None else 0
         loops = Access(self._op.indexing_maps.data[-1].data).permutation() or ()
         result = self._placed(rows, [len(self._box[loop]) for loop in loops])
@@ -137,14 +147,14 @@ def _limits(kind: Kind, step: Step) -> dict[str, int]:
         return {}
     if form == ELEMENTWISE or step.matrix >= len(tilings):
         return {"matrix": len(tilings) - 1 - (form == ELEMENTWISE)}
-    t = tilings[step.matrix]
+    t, role = tilings[step.matrix], OUTPUTS if isinstance(step, Read) else DEPTH
+    outputs, steps = getattr(step, "outputs", 0), getattr(step, "steps", 0)
     return {
         "item": t.items - 1,
-        "chunk": t.chunks - 1,
-        "tile": (t.tiles if isinstance(step, Read) else t.chunks * t.chunk_tiles) - 1,
+        "start": t.product.repeats[role] * t.padded_share(role) - (outputs or steps),
         "outputs": t.outputs,
         "steps": t.steps,
-        "address": t.bursts - getattr(step, "outputs", 0) * t.steps,
+        "address": t.bursts - (outputs - 1) * t.steps - steps,
         **dict.fromkeys(("buffer", "accumulator"), t.halves - 1),
     }
 

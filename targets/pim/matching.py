@@ -36,6 +36,9 @@ from layline.transforms.nests import Nest
 ShapeOf = Callable[[SSAValue], Sequence[int]]
 Loops = tuple[int, ...]
 
+SEGMENTED = "pim.segmented"
+"""Marks attention whose mask gives each sequence of queries its own run of the keys."""
+
 _CASTS = ("arith.extf", "arith.truncf")
 _COMBINERS = {"arith.addf": "add", "arith.mulf": "mul", "arith.subf": "sub"}
 _LONGEST_CHAIN = 512

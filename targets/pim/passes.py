@@ -18,6 +18,7 @@ from layline.dialects.diagnostics import error_at, remark
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import ConvertOp, layout_of
 from layline.dialects.pim import MACHINE, LaunchOp
+from layline.dialects.ragged import MapOp
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
 from layline.targets.pim.dialects import OPS
@@ -29,6 +30,7 @@ from layline.targets.pim.launches import program_fault
 from layline.targets.pim.loops import build_program
 from layline.targets.pim.machine import Machine, load_machine
 from layline.targets.pim.matching import Match, in_banks, match, split_sum, spread_later
+from layline.targets.pim.segments import join_segments
 from layline.transforms.dead_code import remove_dead_ops
 from layline.transforms.decompose import converted
 from layline.transforms.expressions import (
@@ -111,6 +113,8 @@ class PreparePass(ModulePass):
             mark_stored(function, *self.resident)
             self._check_capacity(function, machine)
             block = function.body.block
+            for loop in [each for each in block.ops if isinstance(each, MapOp)]:
+                join_segments(loop, function)
             for group in [each for each in block.ops if isinstance(each, nn.FusedOp)]:
                 inner = list(group.body.block.ops)[:-1]
                 if any(match(each) or _vector_factors(Nest.of(each)) for each in inner):

@@ -15,6 +15,7 @@ from layline.targets.pim.passes import CommandsPass, PreparePass, SchedulePass, 
 from layline.transforms.assign_layouts import AssignLayoutsPass
 from layline.transforms.layout_costs import LayoutCosts
 from layline.transforms.pipelines import Pipeline, SimplifyPipeline
+from layline.transforms.ragged.simplify import SimplifySlicesPass
 from layline.transforms.target import Executable, Options, Target
 
 
@@ -33,6 +34,7 @@ class PimPipeline(Pipeline):
     def passes(self) -> Sequence[ModulePass]:
         return (
             *SimplifyPipeline().passes(),
+            SimplifySlicesPass(),
             PreparePass(self.machine, self.resident),
             AssignLayoutsPass("pim", self.machine, self.strategy, self.shapes, self.dump),
             SchedulePass(self.machine),

@@ -7,7 +7,7 @@ The three roles are the matrix's: batch (b), outputs (n) and depth (k).
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import lcm, prod
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +49,17 @@ class Kernel(NamedTuple):
     products: tuple[Product, ...]
     operations: tuple[Operation, ...] = ()
     has_bias: bool = False
+
+    def with_keys(self, count: int, has_bias: bool) -> Kernel:
+        """Attention in which each query uses only this many of the keys."""
+        keys, values = self.products
+        (batch, _, depth), columns = keys.sizes, values.sizes[OUTPUTS]
+        count = max(1, count) if keys.repeats[OUTPUTS] == 1 else keys.sizes[OUTPUTS]
+        products = (
+            keys._replace(sizes=(batch, count, depth)),
+            values._replace(sizes=(batch, columns, count)),
+        )
+        return Kernel(ATTENTION, products, has_bias=has_bias)
 
     @property
     def inputs(self) -> int:
@@ -142,6 +153,17 @@ class Tiling:
     @property
     def work(self) -> int:
         return work(self.product, self.draft)
+
+    @property
+    def row_visits(self) -> int:
+        """Each vector opens again the rows of a matrix that does not lie within one."""
+        row, each = self.machine.row_bursts, self.bursts // self.batch
+        rows = ceil_div(self.bursts, row)
+        crossings = rows - 1 - (self.bursts - 1) // lcm(row, each)
+        # AttAcc's controller starts a lone tile in whichever of its rows is open.
+        is_reordered = self.machine.kind == ATTACC and each == self.tile_bursts
+        returns = 0 if is_reordered else min(crossings, self.batch)
+        return rows + (self.product.vectors - 1) * (crossings + returns)
 
     def vector_bursts(self, steps: int) -> int:
         return steps if self.is_dot else ceil_div(steps, LANES)

@@ -93,13 +93,11 @@ class Aim(Kind):
         return max(self.timing[name] for name in ("nBL", "nCCDS", "nCCDL"))
 
     def predict(self) -> float:
-        t, machine = self.timing, self.machine
+        t = self.timing
         change = t["nRTP"] + t["nRP"] + t["nRCDRDMAC"] - self._gap
         cycles = t["nMODCH"] - t["nRP"]
         for tiling in self.tilings:
-            rows = ceil_div(tiling.bursts, machine.columns)
-            if tiling.bursts > machine.columns * tiling.batch:  # Each vector opens them again.
-                rows *= tiling.product.vectors
+            rows = tiling.row_visits
             writes, write_cycles, reads, read_cycles = self.traffic(tiling)
             switches = max(reads, writes)
             cycles += tiling.work * self._gap + rows * change + write_cycles + read_cycles

@@ -125,9 +125,7 @@ class AttAcc(Kind):
         gap = t["nCCDAB"]
         cycles = max(0, self.write_cycles(first) - t["nRCDRD"]) + self.read_cycles(last)
         for tiling in self.tilings:
-            rows = ceil_div(tiling.bursts, machine.row_bursts)
-            if tiling.bursts > machine.row_bursts * tiling.batch:  # Each vector opens them again.
-                rows *= tiling.product.vectors
+            rows = tiling.row_visits
             macs = rows * row_visit(machine, t["nRCDRD"], (tiling.work / rows - 1) * gap, t["nRTP"])
             # The first write and the last read have nothing to overlap with.
             writes, _, reads, _ = self.traffic(tiling)

@@ -83,10 +83,6 @@ class Kind(ABC):
             return simulate(self.machine, self.stream(program))
         return simulate_alike(self.machine, self.group_stream(program[0]), len(program[0].channels))
 
-    @staticmethod
-    def macs(group: Group) -> int:
-        return sum(s.outputs * s.steps for _, s in group.instructions if isinstance(s, Mac))
-
     def base(self, tensor: int) -> int:
         """The address of a tensor. Tuning has no need of real ones: any separate rows will do."""
         row = self._rows[tensor] if self._rows else (tensor + 1) << 22
