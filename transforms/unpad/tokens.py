@@ -80,7 +80,7 @@ class Tokens:
         self, site: Site, roots: Sequence[Expr], space: LoopSpace, loops: Axes
     ) -> list[Expr]:
         """The same values, for the token that the sequence loop has reached."""
-        counters = self.tables.tokensers(loops)
+        counters = self.tables.counters(loops)
         plain: dict[Expr, Expr] = {
             Position(Affine.of_loop(loop)): new for loop, new in counters.items()
         }
