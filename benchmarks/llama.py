@@ -12,6 +12,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,16 @@ def compare_speed(args: argparse.Namespace, keep: Path) -> None:
     folder = Path(snapshot_download(MODEL, allow_patterns=["*.json", "model*.safetensors"]))
     torch.set_num_threads(args.threads)
     eager = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    started = time.perf_counter()
     model = llama_model.compile_folder(folder, CONTEXT, threads=args.threads)
+    print_goal("export and compile", time.perf_counter() - started, 15, " s", at_most=True)
     llama_cpp = args.llama_bench and checked_llama_cpp(args.llama_bench, folder, keep, model)
+    bandwidths: list[float] = []
+
+    def measure_bandwidth() -> None:
+        if case == "decode":
+            bandwidths.append(limits.read_bandwidth(repeats=1))
+
     for case in args.cases:
         new, past = CASES[case]
         tokens = torch.from_numpy(np.random.default_rng(0).integers(49152, size=past + new))
@@ -78,18 +87,15 @@ def compare_speed(args: argparse.Namespace, keep: Path) -> None:
             expected = eager(tokens[None]).logits[0, -1].numpy()
         for name, contender in contenders.items():
             check(name, contender, [expected])
-        bandwidths: list[float] = []
-        measure = (
-            (lambda into=bandwidths: into.append(limits.read_bandwidth(repeats=1))) if past else int
-        )
-        best = best_seconds(contenders, args.rounds, 0.25, args.threads > 1, measure)
+        bandwidths.clear()
+        best = best_seconds(contenders, args.rounds, 0.25, args.threads > 1, measure_bandwidth)
         if llama_cpp:
             best["llama.cpp"] = llama_cpp.seconds(new, past, args.threads)
         print(f"{case}: " + ", ".join(f"{name} {s * 1e3:.1f} ms" for name, s in best.items()))
         ours = best.pop("layline")
         if case in SPEEDUP_GOALS:
             print_goal("  over the best peer", min(best.values()) / ours, SPEEDUP_GOALS[case], "x")
-        else:
+        elif args.threads == 1:
             weights = sum(parameter.nbytes for parameter in eager.parameters())
             rate = (weights + sum(cache.nbytes for cache in inputs[1:])) / ours / 1e9
             what = f"  weights and cache at {rate:.1f} GB/s, of one core's {max(bandwidths):.1f}"

@@ -125,7 +125,9 @@ def pair_state(function: FuncOp, wanted: Mapping[int, int | None]) -> None:
     assert terminator is not None
     arguments = function.body.blocks[0].args
     unused = {n: value for n, value in enumerate(terminator.operands) if n not in results.values()}
-    pending = {arguments[number]: number for number in wanted if number not in results}
+    pending: dict[SSAValue, int] = {
+        arguments[number]: number for number in wanted if number not in results
+    }
     for result, value in reversed(list(unused.items())):
         *_, first = versions_of(value)
         if first is not value and first in pending:

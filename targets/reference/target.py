@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from xdsl.dialects.builtin import DenseResourceAttr, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 from xdsl.traits import SymbolTable
 
-from layline.dialects.weights import StoredHandle, Weight, weight_attr
 from layline.targets.common.signature import Signature
 from layline.targets.common.stored import StoredArguments
+from layline.targets.common.weights import copy_stored_weights
 from layline.transforms.evaluator.interpreter import Frame, require_support
 from layline.transforms.symbols import reachable_symbols
 from layline.transforms.target import Executable, Options, Target
@@ -37,19 +36,8 @@ class ReferenceExecutable(Executable):
         results = tuple(np.array(value, order="C") for value in values)
         return results[0] if len(results) == 1 else results
 
-    def statistics(self) -> dict[str, int]:
+    def statistics(self) -> dict[str, float]:
         return {"peak_bytes": self._peak_bytes}
-
-
-def _copy_stored_weights(symbol: Operation) -> None:
-    """Stored weights may refer to the user's arrays, which may change after loading."""
-    for op in symbol.walk():
-        for name, attribute in op.properties.items():
-            if isinstance(attribute, DenseResourceAttr):
-                handle = attribute.resource_handle.data
-                if isinstance(handle, StoredHandle):
-                    copy = Weight.of(handle.weight.array().copy())
-                    op.properties[name] = weight_attr(copy, attribute.type)
 
 
 class ReferenceTarget(Target):
@@ -63,5 +51,5 @@ class ReferenceTarget(Target):
         assert isinstance(function, FuncOp)
         for symbol in reachable_symbols(module, function):
             require_support(symbol)
-            _copy_stored_weights(symbol)
+            copy_stored_weights(symbol)
         return ReferenceExecutable(function)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from xdsl.ir import SSAValue
 
 from layline.dialects.layout import Layout
-from layline.transforms.assign_layouts.nodes import Domain, Node, is_free, row_major
+from layline.transforms.assign_layouts.nodes import Domain, Node, is_free, row_major, unchanged
 
 MAX_SPREAD = 8
 """A tensor with this many layouts takes no more from its neighbours. The nearest come first."""
@@ -30,8 +30,8 @@ def find_domains(
                 pending.append((value, layout))
     for first, second in ties:
         if second in domains:
-            links[first].append((second, _same))
-            links[second].append((first, _same))
+            links[first].append((second, unchanged))
+            links[second].append((first, unchanged))
     # Row-major order matters to a neighbour only if the link between them reorders it.
     pending += ((value, row_major(value)) for value in links if value in domains)
     carried: dict[tuple[object, Layout], Layout | None] = {}
@@ -45,7 +45,3 @@ def find_domains(
                 domain[suggested] = None
                 pending.append((neighbour, suggested))
     return {value: tuple(domain) for value, domain in domains.items()}
-
-
-def _same(layout: Layout) -> Layout:
-    return layout

@@ -67,6 +67,10 @@ def row_major(value: SSAValue) -> Layout:
     return Layout.row_major(len(shape_of(value)))
 
 
+def unchanged(layout: Layout) -> Layout:
+    return layout
+
+
 class Nodes:
     def __init__(
         self, costs: LayoutCosts, sizes: TypicalSizes, state_results: Container[int]
@@ -179,7 +183,7 @@ def _offered(op: Operation, values: Sequence[SSAValue], offer: Offer) -> Kind:
         for a, b, dims in offer.links()
         if a in place and b in place
     ]
-    links += [Link(*pair, lambda layout: layout) for tie in ties for pair in (tie, tie[::-1])]
+    links += [Link(a, b, unchanged) for tie in ties for a, b in (tie, tie[::-1])]
     wishes = [(place[v], layout) for v, layouts in offer.wishes().items() for layout in layouts]
 
     def cost(layouts: Sequence[Layout]) -> float | None:

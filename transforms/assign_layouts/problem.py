@@ -50,7 +50,7 @@ class FunctionProblem:
             return [[cost(source, result) for result in domain] for source in domain]
 
         results = (value for node in self._nodes for value in node.op.results if is_tensor(value))
-        self._tensors = {
+        self._tensors: dict[SSAValue, int] = {
             value: self._builder.tensor(
                 f"%{value.name_hint or number}",
                 matrix(

@@ -122,7 +122,7 @@ class Kernels:
         body.block.add_op(op)
         key = _fingerprint(body.block)
         if (kernel := self._known.get(key)) is None:
-            kernel = self._known[key] = self._define(body.block, op, kind or _kind(op))
+            kernel = self._known[key] = self._define(body.block, op, kind or kind_of(op))
         return kernel, body.inputs
 
     def _define(self, block: Block, op: Operation, kind: str) -> Kernel:
@@ -212,10 +212,10 @@ def _reduces(op: GenericOp) -> bool:
     return any(iterator.data is IteratorType.REDUCTION for iterator in op.iterator_types)
 
 
-def _kind(op: Operation) -> str:
+def kind_of(op: Operation) -> str:
     """A word for what the op spends its time on."""
     if isinstance(op, nn.FusedOp):
-        kinds = [_kind(inner) for inner in op.body.ops if any(map(is_tensor, inner.results))]
+        kinds = [kind_of(inner) for inner in op.body.ops if any(map(is_tensor, inner.results))]
         minor = ("empty", "constant", "fill", "elementwise", "gather", "reduction")
         return max(kinds, key=lambda kind: minor.index(kind) if kind in minor else len(minor))
     if not isinstance(op, GenericOp):

@@ -6,6 +6,7 @@ from layline.targets.cpu.kernels.few_queries import FewQueries
 from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.live_keys import LiveKeys
 from layline.targets.cpu.kernels.many_queries import ManyQueries
+from layline.targets.cpu.kernels.paired_queries import PairedQueries
 from layline.targets.cpu.plans.attention import MAX_DYNAMIC_HEAD, Attention
 
 _MAX_SCORE_BYTES = 48 << 10  # Of stack.
@@ -31,8 +32,9 @@ def emit_attention(
         and schedule.rows > 1
         and b.compare("<", frame.size(formula, across), schedule.rows)
     )
+    many = PairedQueries if PairedQueries.suits(attention) else ManyQueries
     b.choose(
         is_few,
         lambda: FewQueries(frame, attention, block).emit(live, zero_masked),
-        lambda: ManyQueries(frame, attention, schedule.vectors, block).emit(live, zero_masked),
+        lambda: many(frame, attention, schedule.vectors, block).emit(live, zero_masked),
     )

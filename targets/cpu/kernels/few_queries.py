@@ -27,7 +27,7 @@ from layline.targets.cpu.llvm.builder import Builder, Index
 from layline.targets.cpu.llvm.types import I8, Value, bytes_of, constant
 from layline.targets.cpu.plans.attention import Attention
 
-_KEYS_AHEAD = 16  # How far prefetching runs ahead.
+_KEYS_AHEAD = 48  # How far prefetching runs ahead.
 
 
 class FewQueries(Tiles):
@@ -55,7 +55,8 @@ class FewQueries(Tiles):
         b = self.b
         with b.loop(0, block.count, self.lanes) as keys, b.loop(0, tile.count) as row:
             first, left = b.add(block.first, keys.index), b.sub(block.count, keys.index)
-            scores = self._score(self.unit(tile, row.index), first, left)
+            ahead = self._share_of_prefetch(tile, first, row.index)
+            scores = self._score(self.unit(tile, row.index), first, left, ahead)
             b.write(self.weights, b.add(b.mul(row.index, self.block), keys.index), f32, scores)
         with b.loop(0, tile.count) as row:
             self._weigh(self.unit(tile, row.index), row.index, block)
@@ -72,14 +73,26 @@ class FewQueries(Tiles):
 
         scope.sweep(column, (0, self.columns), self.lanes, body)
 
-    def _score(self, scope: Scope, first: Index, left: Index) -> Value:
+    def _share_of_prefetch(self, tile: Tile, first: Index, row: Index) -> tuple[Value, Index]:
+        """A pointer, and the bytes that it moves on by with each product.
+
+        The queries share out the fetching of later keys, so that memory is never idle.
+        """
+        b, attention, key = self.b, self.attention, self.attention.key
+        start = dict.fromkeys(attention.depth, 0) | {attention.key_loop: b.add(first, _KEYS_AHEAD)}
+        keys = source_at(tile.scope.inside(start), key)
+        size = self.lanes * bytes_of(keys.element)
+        skipped = b.udiv(b.mul(b.mul(row, size), self.size(*attention.depth)), tile.count)
+        return b.address(keys.pointer, skipped, I8), b.udiv(size, tile.count)
+
+    def _score(self, scope: Scope, first: Index, left: Index, ahead: tuple[Value, Index]) -> Value:
         """One query times a vector's worth of keys, repeating the last if fewer are `left`."""
         b, attention, (*outer, inner) = self.b, self.attention, self.attention.depth
         length, last = self.size(inner), b.sub(left, 1)
         even = isinstance(length, int) and length % self.lanes == 0
         stride = stride_of(self.frame, attention.key, attention.key_loop)
-        zeros = [constant(0.0, f32, self.lanes)] * self.lanes
-        with b.loop(0, self.size(*outer), 1, zeros) as group:
+        zeros, (pointer, step) = [constant(0.0, f32, self.lanes)] * self.lanes, ahead
+        with b.loop(0, self.size(*outer), 1, [*zeros, pointer]) as group:
             counters = self.frame.point(self.formula, outer, group.index)
             with b.loop(0, length, self.lanes, group.carried) as trip:
                 counters |= {inner: trip.index, attention.key_loop: first}
@@ -89,11 +102,12 @@ class FewQueries(Tiles):
                 query = part.value(attention.factors[0])
                 for n in range(self.lanes):
                     key = keys.moved(b, b.mul(b.min(n, last), stride))
-                    b.prefetch(key.pointer, b.mul(stride, _KEYS_AHEAD), key.element)
+                    b.prefetch(trip.carried[-1], 0, I8)
+                    trip.carried[-1] = b.address(trip.carried[-1], step, I8)
                     product = (query, key.load(b, 0, self.lanes, part.mask))
                     trip.carried[n] = b.fmuladd(*product, trip.carried[n])
             group.carried = trip.carried
-        return _sum_each(b, group.carried)
+        return _sum_each(b, group.carried[:-1])
 
     def _weigh(self, scope: Scope, number: Index, block: Block) -> None:
         """Turns a row of raw scores into weights, relative to the largest score so far."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 
-from xdsl.dialects.builtin import f32
+from xdsl.dialects.builtin import bf16, f32
 
 from layline.targets.cpu.kernels.attention_tiles import Block, Tile, Tiles
 from layline.targets.cpu.kernels.frame import Frame
@@ -30,6 +30,8 @@ from layline.transforms.formulas import Access
 
 class ManyQueries(Tiles):
     """Each array in scratch memory has a row of `stride` numbers, one for each query of a tile."""
+
+    paired = False
 
     def __init__(self, frame: Frame, attention: Attention, vectors: int, block: int) -> None:
         super().__init__(frame, attention, vectors, attention.lanes, block)
@@ -85,7 +87,7 @@ class ManyQueries(Tiles):
         self._for_count(tile, partial(self._score, tile.scope, block))
         with self.b.loop(0, tile.count) as each:
             self._weigh(self.unit(tile, each.index), each.index, block)
-        self._for_count(tile, partial(self._accumulate, tile.scope, block))
+        self._for_count(tile, partial(self._accumulate, *self._values(tile.scope, block)))
 
     def store(self, scope: Scope, number: Index, scale: Value) -> None:
         b, column, store = self.b, self.attention.column, self.formula.stores[0]
@@ -107,20 +109,28 @@ class ManyQueries(Tiles):
                 value = b.read(square, b.mul(lane.index, self.lanes), f32, self.lanes)
                 self._turned(scope, lane.index, column, trip.index).store(store, value)
 
-    def _score(self, scope: Scope, block: Block, vectors: int) -> None:
+    def _depth_loops(self) -> list[Steps]:
         b, attention = self.b, self.attention
         loops, step = list[Steps](), self.stride
         for loop in reversed(attention.depth):
             trips = self.size(loop)
             loops.insert(0, Steps(trips, stride_of(self.frame, attention.key, loop), step))
             step = b.mul(step, trips)
+        return loops
+
+    def _kernel(self, rows: list[Source], panel: Value, vectors: int) -> Microkernel:
+        source = Source(panel, bf16 if self.paired else f32)
+        masks = [None] * vectors
+        return Microkernel(self.b, f32, self.lanes, rows, source, masks, paired=self.paired)
+
+    def _score(self, scope: Scope, block: Block, vectors: int) -> None:
+        b, attention, loops = self.b, self.attention, self._depth_loops()
         start = dict.fromkeys(attention.depth, 0) | {attention.key_loop: block.first}
         keys = source_at(scope.inside(start), attention.key)
         stride = stride_of(self.frame, attention.key, attention.key_loop)
         with b.loop(0, block.count, self.height) as trip:
             rows = self._rows(keys, stride, trip.index, block.count)
-            panel = Source(self.packed, f32)
-            sums = Microkernel(b, f32, self.lanes, rows, panel, [None] * vectors).run(loops)
+            sums = self._kernel(rows, self.packed, vectors).run(loops)
             scores = self._at(self.weights, trip.index)
             for row, values in enumerate(sums):
                 for n, value in enumerate(values):
@@ -145,27 +155,34 @@ class ManyQueries(Tiles):
         is_whole = b.compare("==", self._active(scope), self.lanes)
         [largest] = b.choose(is_whole, partial(modify, whole), partial(modify, scope))
         shift = self.raise_largest(number, largest)
+        self.add_weights(number, self._exponentiate(number, block, shift))
+
+    def _exponentiate(self, number: Index, block: Block, shift: Value) -> Value:
+        """Gives the sum of the weights."""
+        b = self.b
         with b.loop(0, block.count, 1, [constant(0.0, f32, self.lanes)]) as key:
             at = self._at(self.weights, key.index, number)
             weight = vector_math.exp(b, b.fsub(b.read(at, 0, f32, self.lanes), shift))
             b.write(at, 0, f32, weight)
             key.carried = [b.fadd(key.carried[0], weight)]
-        self.add_weights(number, key.carried[0])
+        return key.carried[0]
 
-    def _accumulate(self, scope: Scope, block: Block, vectors: int) -> None:
-        b, attention = self.b, self.attention
+    def _values(self, scope: Scope, block: Block) -> tuple[Source, Index, Steps]:
+        """A block's values, the distance between their columns, and the loop over its keys."""
+        attention = self.attention
         start = {attention.key_loop: block.first, attention.column: 0}
         values = source_at(scope.inside(start), attention.value)
         along_keys, along_columns = (
             stride_of(self.frame, attention.value, loop)
             for loop in (attention.key_loop, attention.column)
         )
+        return values, along_columns, Steps(block.count, along_keys, self.stride)
+
+    def _accumulate(self, values: Source, along_columns: Index, keys: Steps, vectors: int) -> None:
+        b = self.b
         with b.loop(0, self.columns, self.height) as trip:
             rows = self._rows(values, along_columns, trip.index, self.columns)
-            kernel = Microkernel(
-                b, f32, self.lanes, rows, Source(self.weights, f32), [None] * vectors
-            )
-            sums = kernel.run([Steps(block.count, along_keys, self.stride)])
+            sums = self._kernel(rows, self.weights, vectors).run([keys])
             rescales = [self.statistic(self.rescale, n) for n in range(vectors)]
             totals = self._at(self.totals, trip.index)
             for row, news in enumerate(sums):
