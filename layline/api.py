@@ -73,6 +73,7 @@ class Model:
         self.options = options
         self.convention: Convention | None = None
         """How a model made from PyTorch takes and returns tensors."""
+        self.ragged_calls: RaggedCalls | None = None
         function = SymbolTable.lookup_symbol(module, entry)
         count = function.attributes.get("layout.conversions") if function else None
         self._conversions = count.value.data if isinstance(count, IntegerAttr) else 0
@@ -309,7 +310,7 @@ def build(
     borrowed.give_back()
     model = Model(executable, module, name, target, options)
     if calls:
-        model.__call__ = calls.around(model.__call__)
+        model.__call__, model.ragged_calls = calls.around(model.__call__), calls
     return model
 
 
