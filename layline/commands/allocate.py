@@ -6,10 +6,13 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from layline.errors import LaylineError, Location
 from layline.files import replacing
 from layline.parser.allocation_problems import ProblemFile, Row, format_csv, read_problem
+from layline.report import require_libraries
 from layline.solvers.allocation import (
     STRATEGIES,
     Allocation,
@@ -33,6 +36,7 @@ _SEARCH_SWITCHES = (
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(rf"(\d+\.?\d*|\.\d+)({'|'.join(_SECONDS)}|$)")
 _NAMES_SHOWN = 40
+_DRAWING_SUFFIXES = (".svg", ".png", ".pdf")
 
 
 def _duration(text: str) -> float | None:
@@ -92,6 +96,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         note = f"two buffers that may never share one {what}"
         add(flag, nargs=2, action="append", default=[], metavar="ID", help=note)
     add("--pool", help="the memory to allocate, if a capture has several")
+    add("--draw", metavar="FILE", help="draw the packing: .svg, .png or .pdf")
     add("--json", action="store_true", help="print one object, with the offsets")
     # These tune MiniMalloc's search, and have no counterpart in ours.
     for name in _SEARCH_SWITCHES:
@@ -172,6 +177,19 @@ def _picture(result: Allocation, rows: Sequence[Row], capacity: int | None) -> s
     return "\n".join([*lines, frame, r"\end{tikzpicture}", r"\end{document}", ""])
 
 
+def _draw(result: Allocation, rows: Sequence[Row], problem: Problem, name: str, path: Path) -> None:
+    from layline.report.charts import Block, Packing, packing_chart, render
+
+    blocks = [
+        Block(row.id, lower, upper, result.offsets[row.slot] + low, result.offsets[row.slot] + high)
+        for row in rows
+        for lower, upper, low, high in row.buffer.pieces()
+    ]
+    packing = Packing(name, blocks, capacity=problem.capacity, reserved=problem.reserved)
+    with replacing(path) as scratch:
+        scratch.write_bytes(render(partial(packing_chart, packing), path.suffix.lower()[1:]))
+
+
 def _failure(result: Allocation, rows: Sequence[Row], args: argparse.Namespace) -> str:
     if result.conflict:
         return f"infeasible: {_explain(result.conflict, rows)}"
@@ -189,6 +207,10 @@ def run(args: argparse.Namespace) -> int:
         raise LaylineError("name one problem file, as an argument or with --input")
     if args.json and args.print_solution:
         raise LaylineError("--json and --print_solution cannot share standard output")
+    if args.draw is not None:
+        if Path(args.draw).suffix.lower() not in _DRAWING_SUFFIXES:
+            raise LaylineError(f"--draw needs a name ending in {', '.join(_DRAWING_SUFFIXES)}")
+        require_libraries("matplotlib")
     path = args.input if args.problem is None else args.problem
     file = read_problem(path, args.pool)
     problem = _problem(file, path, args)
@@ -206,6 +228,8 @@ def run(args: argparse.Namespace) -> int:
             if violation := find_violation(problem, result.offsets):
                 raise LaylineError(f"Validation FAIL: {_explain(violation, file.rows)}")
             print(f"Validation PASS, height {result.peak}", file=sys.stderr)
+        if args.draw is not None:
+            _draw(result, file.rows, problem, Path(path).name, Path(args.draw))
         if args.output:
             with replacing(args.output) as scratch:
                 scratch.write_text(format_csv(file.rows, result.offsets), encoding="utf-8")

@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,6 +78,13 @@ class Job:
         arrays = {n: parameter_of(self.signature, n).convert(given[n]) for n in self.free}
         self._given = list(arrays.values())
         self.shapes = {number: array.shape for number, array in arrays.items()} | self.shapes
+
+    def price_made_up_shapes(self) -> None:
+        """Has costs use the shapes of made-up inputs, as they do those of given ones."""
+        rest = iter(self._candidates)
+        if (first := next(rest, None)) is not None:
+            self._candidates = chain([first], rest)
+            self.shapes = {n: x.shape for n, x in zip(self.free, first, strict=True)} | self.shapes
 
     def build(self, progress: Callable[[str], None] = lambda step: None) -> api.Model:
         model = self.module, self.function, self.target, self.options

@@ -37,9 +37,8 @@ class ExportPass(ModulePass):
             raise error_at(lowered[0], f"{self.name} needs tensors: run it before bufferization")
         for function in functions:
             function.attributes = _foreign(function.attributes)
-            if function.arg_attrs is not None:
-                kept = [DictionaryAttr(_foreign(each.data)) for each in function.arg_attrs]
-                function.arg_attrs = ArrayAttr(kept) if any(each.data for each in kept) else None
+            function.arg_attrs = _foreign_lists(function.arg_attrs)
+            function.res_attrs = _foreign_lists(function.res_attrs)
         for function in open_functions(op):
             pin_layouts(function)
         PreludePass().apply(ctx, op)
@@ -62,3 +61,8 @@ def _is_bufferized(op: object) -> bool:
 
 def _foreign(attributes: Mapping[str, Attribute]) -> dict[str, Attribute]:
     return {name: value for name, value in attributes.items() if not name.startswith(_OURS)}
+
+
+def _foreign_lists(lists: ArrayAttr[DictionaryAttr] | None) -> ArrayAttr[DictionaryAttr] | None:
+    kept = [DictionaryAttr(_foreign(each.data)) for each in lists or ()]
+    return ArrayAttr(kept) if any(each.data for each in kept) else None

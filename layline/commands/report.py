@@ -1,0 +1,115 @@
+"""`layline report`: compiles and runs a model, and explains the decisions on one HTML page."""
+
+import argparse
+from collections.abc import Mapping
+from math import inf
+from pathlib import Path
+
+import numpy as np
+
+from layline.commands.job import Job
+from layline.commands.run import add_model_arguments
+from layline.dialects.diagnostics import error_at, handling_remarks
+from layline.errors import LaylineError, Location
+from layline.files import replacing
+from layline.progress import Progress
+from layline.reading import STDIN, without_garbage_collection
+from layline.report import padding, require_libraries
+from layline.report.dataflow import Node, read_nodes
+from layline.report.strategies import compare_strategies
+from layline.report.times import read_times, repeat
+from layline.transforms.assign_layouts.observing import Assignment, observing
+from layline.transforms.evaluator.interpreter import format_shape
+from layline.transforms.symbols import find_entry
+from layline.transforms.target import find_target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_arguments(parser)
+    add = parser.add_argument
+    add("--output", "-o", metavar="FILE", required=True, help="the page to write")
+    add("--inputs", metavar="FILE", help="an .npz of arg0, arg1, ... (default: seeded values)")
+    add("--no-run", action="store_true", help="show only predictions, as for another machine")
+    add("--time-limit", type=float, metavar="SECONDS", help="for each strategy that is compared")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_libraries("jinja2", "matplotlib", "pygraphviz")
+    if args.time_limit is not None and not 0 < args.time_limit < inf:
+        raise LaylineError("--time-limit must be a positive number of seconds")
+    output = Path(args.output)
+    for name in filter(None, (args.model, args.inputs, args.weights, args.machine)):
+        if output.is_file() and output.resolve() == Path(name).resolve():
+            raise LaylineError("this input would be overwritten", Location(args.output))
+    with replacing(output) as scratch, Progress() as progress:
+        scratch.touch()  # A path that cannot be written fails before the work, not after it.
+        scratch.write_text(_page(args, progress), encoding="utf-8")
+    return 0
+
+
+def _page(args: argparse.Namespace, progress: Progress) -> str:
+    from layline.report.memory import read_packings
+    from layline.report.page import Report, render_page
+
+    remarks: list[tuple[Location | None, str]] = []
+    choices: list[tuple[Assignment, list[Node]]] = []
+    inputs: Mapping[int, np.ndarray] = {}
+    runs, statistics = [], {}
+
+    def observe(assignment: Assignment) -> None:
+        if assignment.function.sym_name.data == entry:
+            choices.append((assignment, read_nodes(assignment)))
+
+    progress("reading")
+    with observing(observe), handling_remarks(lambda *remark: remarks.append(remark)):
+        with without_garbage_collection():
+            job = Job(args, timing_only="timing_only" in find_target(args.target).extra_options)
+            entry, tables = job.function.sym_name.data, padding.ragged_tables(job.function)
+            if args.inputs is not None or not args.no_run:
+                job.choose_inputs(args.inputs, seed=0)
+                job.price_made_up_shapes()
+            model = job.lower(progress) if args.no_run else job.build(progress)
+        if model is not None:
+            progress("running")
+            inputs = dict(zip(job.free, job.run(model).inputs, strict=True))
+            arguments = [array for number, array in inputs.items() if number not in model.state]
+            runs = repeat(lambda: model.timeline(*arguments))
+            statistics = model.statistics()
+    if not choices:
+        cause = "the model has them already, or the target chooses none"
+        raise error_at(job.function, f"there is no choice of layouts to report: {cause}")
+    assignment, nodes = choices[-1]
+    # A target that specialises on shapes lowers a copy of the function.
+    lowered = assignment.function if assignment.function.parent else find_entry(job.module, entry)
+    savings = padding.ragged_savings(tables, {**job.weights, **inputs}) if inputs else []
+    if job.mask is not None and inputs:
+        savings += padding.mask_savings(lowered, inputs[job.mask])
+    shapes = {number: array.shape for number, array in inputs.items()} or job.shapes
+    hints = [
+        f"arg{position}={format_shape(shapes[number])}"
+        for position, number in enumerate(job.free)
+        if shapes.get(number)
+    ]
+    progress("comparing strategies")
+    problem = assignment.graph.problem
+    comparison = compare_strategies(problem, args.layout, assignment.solution, args.time_limit)
+    progress("drawing")
+    names = ("target", "machine", "threads", "precision")
+    settings = {name: str(value) for name in names if (value := getattr(args, name)) is not None}
+    for number, shape in shapes.items():
+        if min(job.signature.parameters[number].shape, default=0) < 0:
+            settings[f"arg{number}"] = format_shape(shape)
+    report = Report(
+        STDIN if args.model == "-" else args.model,
+        entry,
+        settings,
+        nodes,
+        args.layout,
+        comparison,
+        read_times(runs, nodes) if runs else None,
+        read_packings(lowered, hints, runs[0] if runs else None),
+        savings,
+        list(dict.fromkeys(remarks)),
+        statistics,
+    )
+    return render_page(report)
