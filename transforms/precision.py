@@ -12,7 +12,7 @@ from xdsl.ir import Attribute, Block, Operation, OpResult, Region, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from layline.dialects import nn
+from layline.dialects import nn, ragged
 from layline.dialects.element_types import dtype_of
 from layline.dialects.tensor_types import tensor_type
 from layline.dialects.weights import Weight, constant_of, make_constant
@@ -28,7 +28,7 @@ from layline.transforms.nests import Nest
 from layline.transforms.scalar_regions import constant_op, scalar_expr
 
 PRECISIONS = {"f32": f32, "bf16": bf16}
-_RESHAPES = (tensor.CollapseShapeOp, tensor.ExpandShapeOp)
+_VIEWS = (tensor.CollapseShapeOp, tensor.ExpandShapeOp, ragged.SliceOp)
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,13 @@ class _Narrower:
         self._block, self._element = block, element
         self._products = {op: found for op in block.walk() if (found := _factors(op))}
         self._attentions = dict.fromkeys(o for o in block.walk() if isinstance(o, nn.AttentionOp))
+        self._only_for_products: set[SSAValue] = set()
         self._narrowed: dict[SSAValue, SSAValue] = {}
 
     def run(self, store_all: bool) -> None:
         # Decided first, since rewriting changes who uses what.
         stored = {
-            read.tensor: store_all or self._is_worth_storing(read.tensor)
+            read.tensor: self._is_worth_storing(read.tensor) or store_all
             for _, reads in self._products.values()
             for read in reads
         }
@@ -96,6 +97,9 @@ class _Narrower:
                 if op.results[0] in self._narrowed:
                     self._narrowed[result] = self._narrowed[op.results[0]]
                 Rewriter.replace_op(op, [], [result])
+        for wide in self._narrowed:  # Slices that are left would keep a cast out of its producer.
+            if isinstance(wide.owner, ragged.SliceOp) and wide.first_use is None:
+                Rewriter.erase_op(wide.owner)
         remove_dead_ops(self._block)
 
     def _is_wide(self, element: Attribute) -> bool:
@@ -129,10 +133,11 @@ class _Narrower:
             if not source.has_one_use():
                 return False
             value = source
+        self._only_for_products.add(value)
         return isinstance(value, OpResult)
 
     def _narrow(self, value: SSAValue) -> SSAValue:
-        """The cast goes above reshapes and pads, next to the op that computes the elements."""
+        """The cast goes above views and pads, next to the op that computes the elements."""
         views: list[SSAValue] = []
         while value not in self._narrowed and (source := _viewed(value)) is not None:
             views.append(value)
@@ -156,6 +161,11 @@ class _Narrower:
             dtype = dtype_of(self._element)
             rounded = Weight.lazy(weight.shape, dtype, lambda: to_float(weight.array(), dtype))
             return builder.insert(make_constant(rounded, self._type(value))).result
+        if isinstance(owner, nn.AttentionOp) and value in self._only_for_products:
+            parts = owner.operands, owner.indexing_maps.data, owner.body.clone(), self._type(value)
+            narrow = builder.insert(nn.AttentionOp(*parts, owner.zero_masked is not None))
+            narrow.location = owner.location
+            return narrow.result
         extents = extents_of(value)
         element = converted(Read(value, loop_indices(range(len(extents)))), self._element)
         location = next(iter(value.uses)).operation.location
@@ -188,7 +198,7 @@ def _fill_of(op: Operation) -> Constant | None:
 
 
 def _viewed(value: SSAValue) -> SSAValue | None:
-    """The operand of a reshape, or of a pad with a constant."""
+    """The operand of a reshape or ragged slice, or of a pad with a constant."""
     op = value.owner
-    is_view = isinstance(op, _RESHAPES) or (isinstance(op, Operation) and _fill_of(op))
+    is_view = isinstance(op, _VIEWS) or (isinstance(op, Operation) and _fill_of(op))
     return op.operands[0] if is_view and isinstance(op, Operation) else None

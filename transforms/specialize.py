@@ -10,9 +10,12 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects.diagnostics import error_at
+from layline.dialects.layout import PinOp
 from layline.transforms.evaluator.interpreter import fits, format_shape
 from layline.transforms.functions import open_functions
+from layline.transforms.generalize import GeneralizePass
 from layline.transforms.shape_hints import parse_shape_hints
+from layline.transforms.simplify_shapes import SimplifyShapesPass
 
 
 def dynamic_arguments(function: FuncOp) -> list[int]:
@@ -40,6 +43,26 @@ class SpecializePass(ModulePass):
             if function.sym_visibility is None or function.sym_visibility.data == "public":
                 for number in dynamic_arguments(function):
                     _fix(function, number, shapes.get(number))
+        pins = [pin for pin in op.walk() if isinstance(pin, PinOp)] if shapes else []
+        # Sizes stop at a pin, so each round takes them past the next ones.
+        while pins := [
+            pin for pin in pins if pin.parent and not pin.result.type.has_static_shape()
+        ]:
+            GeneralizePass().apply(ctx, op)
+            SimplifyShapesPass().apply(ctx, op)
+            if not sum(map(_move_cast_below, pins)):
+                break
+
+
+def _move_cast_below(pin: PinOp) -> bool:
+    cast = pin.source.owner
+    if pin.parent is None or not isinstance(cast, tensor.CastOp):
+        return False
+    static = PinOp(cast.source, pin.layout.data)
+    restored = tensor.CastOp(static, pin.result.type)
+    static.location = restored.location = pin.location
+    Rewriter.replace_op(pin, [static, restored])
+    return True
 
 
 def _fix(function: FuncOp, number: int, shape: tuple[int, ...] | None) -> None:

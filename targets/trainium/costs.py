@@ -28,6 +28,7 @@ from layline.targets.trainium.kernels import (
 )
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import SBUF
+from layline.targets.trainium.rules import PARTITIONS
 from layline.targets.trainium.tiler.views import (
     is_supported,
     new_buffer,
@@ -66,11 +67,11 @@ class TrainiumCosts(LayoutCosts):
 
     def can_hold(self, layout: Layout, shape: Sequence[int], dtype: np.dtype) -> bool:
         if not is_supported(layout) or layout.space != SBUF:
-            return is_supported(layout)
+            return is_supported(layout) or 0 in layout.physical_shape(shape)
         spread = partition_factor(layout)
         assert spread is not None
         fits = new_buffer(layout, shape, dtype).nbytes <= _KEPT_SHARE * self.machine.sbuf_bytes
-        return fits and prod(shape) > 0 and 1 < (spread.size or shape[spread.dim]) <= 128
+        return fits and prod(shape) > 0 and 1 < (spread.size or shape[spread.dim]) <= PARTITIONS
 
     def conversion(
         self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout

@@ -22,6 +22,10 @@ from layline.targets.trainium.program import (
     instructions_in,
     mean,
 )
+from layline.targets.trainium.rules import PARTITIONS
+
+AHEAD_SHARE = 1 / 16
+"""Of SBUF, for each stream of tiles that DMA loads or stores."""
 
 Spans = dict[Any, tuple[float, float]]
 
@@ -61,11 +65,13 @@ class _Schedule:
     def spans(self) -> tuple[Spans, Spans, Spans]:
         return self.engines, self.reads, self.writes
 
-    def repeat(self, trips: float, steady: Spans) -> None:
-        """`steady` has the engines' spans where they are shorter after the first iteration."""
-        waits = [last - first for first, last in (self.engines | steady).values()]
+    def repeat(self, trips: float, steady: _Schedule) -> None:
+        """`steady` is the same code once it no longer waits for its loads."""
+        waits = [last - first for first, last in (self.engines | steady.engines).values()]
         for buffer in self.reads.keys() & self.writes.keys() - self.settled:
-            held = max(self.reads[buffer][1], self.writes[buffer][1]) - self.writes[buffer][0]
+            known = steady if buffer in steady.writes and buffer in steady.reads else self
+            first, last = known.writes[buffer]
+            held = max(known.reads[buffer][1], last) - first
             waits.append(held / (len(buffer.buffers) if isinstance(buffer, Rotation) else 1))
             self.settled.add(buffer)
         added = (trips - 1) * max((*waits, *self.ports.values()), default=0)
@@ -114,16 +120,24 @@ def _of_body(body: Sequence[Item], machine: Machine, with_loads: bool = True) ->
             is_early = item.engine == "load" and item.reads[0].buffer.is_input
             schedule.append(_of_instruction(item, machine, is_early))
         elif isinstance(item, Loop):
-            inner, steady = _of_body(item.body, machine, with_loads), {}
+            inner = steady = _of_body(item.body, machine, with_loads)
             if with_loads and len(_loads(item.body)) > 1 and _runs_ahead(item.body):
-                steady = _of_body(item.body, machine, with_loads=False).engines
+                steady = _of_body(item.body, machine, with_loads=False)
             inner.repeat(item.mean_trips, steady)
             schedule.append(inner)
     return schedule
 
 
 def estimated_cycles(body: Sequence[Item], machine: Machine) -> float:
-    """Loads of arguments and constants are taken to be queued during the previous kernel."""
+    """The first loads of arguments and constants are taken to run during earlier kernels."""
     schedule = _of_body(body, machine)
     end = max((last for spans in schedule.spans for _, last in spans.values()), default=0)
+    if all(op.reads[0].buffer.is_input for op in _loads(body)):
+        starts = (first for engine, (first, _) in schedule.engines.items() if engine != "load")
+        end -= min((*starts, head_start(machine)))
     return max(end, schedule.ports[HBM])
+
+
+def head_start(machine: Machine) -> float:
+    """The cycles that it takes to fill the buffers that a kernel's loads may run ahead into."""
+    return machine.sbuf_bytes * AHEAD_SHARE * PARTITIONS / machine.dma_bytes_per_cycle

@@ -16,7 +16,7 @@ from layline.files import replacing
 from layline.targets.common.signature import Signature
 from layline.targets.trainium.dialect import MACHINE, PREDICTED_CYCLES, SPILLS
 from layline.targets.trainium.machine import load_machine
-from layline.targets.trainium.program import HBM, PSUM, SBUF, instructions_in
+from layline.targets.trainium.program import ENGINES, HBM, PSUM, SBUF, instructions_in
 from layline.targets.trainium.rules import BANK_BYTES
 from layline.targets.trainium.simulator.data import Core, extents_of_spaces, pack_constants
 from layline.targets.trainium.simulator.timing import simulate
@@ -24,6 +24,7 @@ from layline.targets.trainium.translation import read_program
 from layline.transforms.assign_layouts import CONVERSIONS
 from layline.transforms.precision import PRECISIONS
 from layline.transforms.target import Executable, Options
+from layline.transforms.timeline import Span, Timeline
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -54,6 +55,7 @@ class StaticExecutable(_Simulated):
         for op in instructions_in(program.body):
             if op.opcode == "dma_transpose" and not machine.dma_transpose and op.origin:
                 raise error_at(op.origin, f"the machine '{machine.name}' has no transposing DMA")
+        self._machine = machine
         timeline = simulate(program, machine)
         self._trace = None if options.trace is None else timeline.trace()
         self._constants = None if options.timing_only else pack_constants(program)
@@ -77,6 +79,15 @@ class StaticExecutable(_Simulated):
 
     def statistics(self) -> dict[str, float]:
         return dict(self._statistics)
+
+    def timeline(self, *arguments: Any) -> Timeline:
+        run = simulate(self._program, self._machine)
+        spans = [
+            Span(engine, event.op.origin, start, event.timing.busy)
+            for engine, events, starts in zip(ENGINES, run.streams, run.starts, strict=True)
+            for event, start in zip(events, starts, strict=True)
+        ]
+        return Timeline("cycles", spans)
 
     def working_dtypes(self) -> Sequence[np.dtype]:
         products = (op for op in instructions_in(self._program.body) if op.opcode == "matmul")
@@ -106,3 +117,7 @@ class DynamicExecutable(_Simulated):
 
     def statistics(self) -> dict[str, float]:
         return self._latest.statistics() if self._latest else {}
+
+    def timeline(self, *arguments: Any) -> Timeline | None:
+        shapes = tuple(array.shape for array in self._signature.check(arguments))
+        return self._specialised(shapes).timeline()

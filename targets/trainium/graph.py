@@ -139,7 +139,7 @@ class Graph:
         return self._bind(value, self._allocate(_layout(value), shape, dtype_of(value.type)))
 
     def _bind(self, value: SSAValue, bound: Tensor) -> Tensor:
-        if not is_supported(bound.layout):
+        if not is_supported(bound.layout) and bound.storage.buffer.size:
             raise error_at(value, f"this target cannot use the layout {LayoutAttr(bound.layout)}")
         bound.storage.last_read = max(bound.storage.last_read, self._last_reads.get(value, -1))
         self._tensors[value] = bound

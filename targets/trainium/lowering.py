@@ -110,7 +110,7 @@ class _Lowering:
             kept = {storage.buffer: storage for storage in users if storage.buffer.space == SBUF}
             times = {b: range(users[s][0], users[s][-1] + 1) for b, s in kept.items()}
             traffic = {b: float(s.in_hbm.nbytes * len(users[s])) for b, s in kept.items()}
-            spilled = SbufProblem(times, plans, self.machine.sbuf_bytes).place(traffic)
+            spilled = SbufProblem(times, plans, self.machine).place(traffic)
             if spilled is None:
                 raise error_at(self.function, "found no way to place the tiles in SBUF")
             if not spilled:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from math import inf
 
 from layline.solvers import allocation
+from layline.targets.trainium.estimate import head_start
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import (
     HBM,
@@ -27,13 +28,14 @@ class SbufProblem:
     """The tensors that are kept on chip, and two blocks of temporary buffers for each kernel.
 
     One block holds what the kernel loads from arguments and constants. Where there is room, it is
-    set aside a kernel early, so that reusing addresses does not hold those loads back.
+    set aside early, so that reusing addresses does not hold those loads back.
     """
 
     def __init__(
-        self, tensors: Lifetimes, kernels: Sequence[Sequence[Plan]], capacity: int
+        self, tensors: Lifetimes, kernels: Sequence[Sequence[Plan]], machine: Machine
     ) -> None:
-        self._capacity = capacity
+        self._capacity, self._lead = machine.sbuf_bytes, head_start(machine)
+        self._cycles = [sum(plan.cycles for plan in plans) for plans in kernels]
         self._groups: list[list[Buffer]] = [[buffer] for buffer in tensors]
         self._times = list(tensors.values())
         self._early: list[int] = []
@@ -58,8 +60,12 @@ class SbufProblem:
             for time in span:
                 load[time] += size
         for time, index in enumerate(self._early):
-            if time and load[time - 1] + self._sizes[index] <= limit:
-                times[index] = range(time - 1, time + 1)
+            start, size, gained = time, self._sizes[index], 0.0
+            while start and size and gained < self._lead and load[start - 1] + size <= limit:
+                start -= 1
+                load[start] += size
+                gained += self._cycles[start]
+            times[index] = range(start, time + 1)
         return times
 
     def place(self, traffic: Mapping[Buffer, float]) -> list[Buffer] | None:

@@ -9,6 +9,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from layline.targets.common.signature import Signature
+from layline.targets.common.weights import copy_stored_weights
 from layline.targets.trainium.costs import TrainiumCosts
 from layline.targets.trainium.dialect import MACHINE
 from layline.targets.trainium.executable import DynamicExecutable, Shapes, StaticExecutable
@@ -89,6 +90,7 @@ class TrainiumTarget(Target):
         if MACHINE in function.attributes:
             return StaticExecutable(function, options)
         dynamic = dynamic_arguments(function)
+        copy_stored_weights(module)
 
         def lower(shapes: Shapes) -> FuncOp:
             hints = tuple(f"arg{n}={'x'.join(map(str, shapes[n]))}" for n in dynamic)

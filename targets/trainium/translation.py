@@ -85,6 +85,7 @@ class _Writer:
         """The buffers that the current top-level op is the first to use."""
         tiles = (t for op in instructions_in(program.body) for t in (*op.results, *op.reads))
         used = [tile.buffer for tile in tiles] + [buffer for buffer, _ in program.results]
+        self._used = set(used)
         ends = dict.fromkeys((HBM, SBUF, PSUM), -1)
         for each in used:
             for buffer in each.buffers if isinstance(each, Rotation) else [each]:
@@ -128,7 +129,8 @@ class _Writer:
         if isinstance(item, Loop):
             body = Block(arg_types=[INDEX, INDEX])
             self.values |= zip((item.counter, item.size), body.args, strict=True)
-            body.add_ops(map(self.op_of, item.body))
+            needed = (x for x in item.body if not isinstance(x, Rotation) or x in self._used)
+            body.add_ops(map(self.op_of, needed))
             holder = renamed(Instruction("", "", (), (), numbers=(item.extent,)), self.value)
             op = ForOp(holder.numbers[0], item.step, Region(body))
             op.location = body.last_op.location if body.last_op else op.location

@@ -1,4 +1,4 @@
-"""Times a program on concurrent engines, and checks that its semaphores order all that they must."""
+"""Times a program on concurrent engines, and checks that its semaphores suffice."""
 
 from __future__ import annotations
 

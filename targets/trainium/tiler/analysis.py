@@ -7,7 +7,7 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-from layline.targets.trainium.tiler.normalize import factors_of, reducer_of
+from layline.targets.trainium.tiler.normalize import Scan, factors_of, reducer_of
 from layline.targets.trainium.tiler.views import SINGLE
 from layline.transforms.expressions import Apply, Expr, walk
 from layline.transforms.formulas import Fold, Formula
@@ -71,6 +71,12 @@ class Analysis:
         if along in self.free[right] or (along != SINGLE and along not in self.free[left]):
             return None
         return Product(left, right, depth if depth is not None and depth in depths else depths[0])
+
+    @cached_property
+    def along_rows(self) -> set[int]:
+        """The loops that a fold or scan runs along, which therefore cannot lie along partitions."""
+        scanned = {expr.loop for expr in self.formula.expressions if isinstance(expr, Scan)}
+        return scanned.union(*(fold.loops for fold in self.formula.folds))
 
     @cached_property
     def outer_folds(self) -> list[Fold]:

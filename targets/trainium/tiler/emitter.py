@@ -114,7 +114,8 @@ class Emitter:
                 return
         is_own = self._is_own(value) and result.along == along
         into = result if is_own else None
-        if result.buffer.space == HBM and self._is_own(value) and isinstance(value, Apply):
+        is_fresh = self._is_own(value) and isinstance(value, Apply) and self.hoists
+        if result.buffer.space == HBM and is_fresh:
             loops = [loop for loop in result.loops if loop != along]
             into = self.mover.tile(scope, along, loops, working_dtype(value.type), SBUF, 1, True)
         tile = self.value(value, scope, along, into)
@@ -344,7 +345,8 @@ class Emitter:
         result = total.pattern(scope, along, kept)
         is_split = any(size < scope.ranges[loop].most for loop, size in steps.items())
         if is_split:
-            assert isinstance(identity := fold.inits[0], Constant)
+            (identity,) = fold.inits
+            assert isinstance(identity, Constant)
             mover.emit(scope, "memset", [result], [Immediate(identity.value, dtype)])
         with scope.split(steps.items(), is_block=True) as inner:
             reduced = inner.moving(fold.loops) or [SINGLE]
@@ -435,7 +437,7 @@ class Emitter:
         if (key := (expr, depth, dtype)) not in scope.known:
             loops = [loop for loop in order if loop in self.free[expr] and loop != depth]
             rows = max(
-                scope.moving(loops),
+                (loop for loop in scope.moving(loops) if loop not in self.analysis.along_rows),
                 key=lambda n: (n == along, scope.ranges[n].most),
                 default=SINGLE,
             )

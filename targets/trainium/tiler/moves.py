@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from layline.dialects.layout import Factor, Layout
+from layline.targets.trainium.estimate import AHEAD_SHARE
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import (
     HBM,
@@ -40,7 +41,7 @@ WAYS = ("tensor", "dma", "strided", "vector")
 """To transpose: on either engine, by transposing DMA, or by DMA of single elements."""
 
 _SHORT_RUN_BYTES = 128
-_SHORT_TILE_BYTES = 1024
+_MOST_BUFFERS = 8
 _AHEAD = 4
 _DENSE_STRIDE = 8  # Up to this stride, loading the gaps as well beats loading single elements.
 _TRANSPOSE_BANKS = 4
@@ -102,9 +103,9 @@ class Mover:
         chunks = -(-most // width)
         if size > FREE_ELEMENTS[space]:
             raise TooLargeError
-        if for_dma:  # Short transfers need many in flight to cover their latency.
-            is_short = size * chunks * dtype.itemsize <= _SHORT_TILE_BYTES and self.depth > 2
-            depth = max(depth, 2 * self.depth if is_short else self.depth)
+        if for_dma and self.depth > 1:  # Short transfers need many in flight to hide latency.
+            ahead = self.machine.sbuf_bytes * AHEAD_SHARE // (size * chunks * dtype.itemsize)
+            depth = max(depth, self.depth, min(int(ahead), _MOST_BUFFERS, scope.trips))
         elif self.lanes > 1 or self.depth == 1:
             depth = 1
         count = depth if scope.count else 1

@@ -238,6 +238,8 @@ def _as_engine_function(expr: Apply, op: Operation) -> Expr | None:
             (Apply("arith.cmpf", (tested, Constant(0)), _, "ugt"), x, Constant(0)),
         ) if tested is x:
             return apply("relu", x)
+        case Apply("arith.extf", (Constant(value),)):
+            return Constant(value, expr.type)
         case Apply("arith.maximumf", (x, Constant(0))):
             return apply("relu", x)
         case Apply("arith.mulf", (x, y)) if x is y:

@@ -34,7 +34,7 @@ Steps = tuple[tuple[int, int], ...]
 
 ALIGNMENT = 32
 _LARGE_SHARE = 0.4
-_SCRATCH_PRICE = 0.03
+_SCRATCH_PRICE = 0.01
 """A plan that fills SBUF must be this much faster, as it leaves no room to keep tensors."""
 
 
@@ -86,7 +86,7 @@ class Tiling(NamedTuple):
     blocking: _Blocking = _Blocking()
     way: str = WAYS[0]
     lanes: int = 1
-    """Iterations of the innermost loop that are interleaved, so that engines need not take turns."""
+    """Iterations of the innermost loop that are interleaved, so that engines overlap."""
     is_lean: bool = False
     """Whether a block that serves a whole inner loop of blocks gets only one buffer."""
 
@@ -135,7 +135,9 @@ class Tiler:
             depths = list(
                 dict.fromkeys([*summed[:1], *[n for n in summed if n not in windows][:1]])
             )
-        return [Role(along, depth) for along in loops or [SINGLE] for depth in depths or [None]]
+        if all(loop in analysis.along_rows for loop in loops):
+            loops.append(SINGLE)
+        return [Role(along, depth) for along in dict.fromkeys(loops) for depth in depths or [None]]
 
     def best(self, roles: Sequence[Role], stored: Stored, room: int) -> Plan | None:
         """None if no role suits the layouts, or nothing fits in `room` bytes of SBUF."""
@@ -164,7 +166,8 @@ class Tiler:
         """Improves one choice at a time."""
         tried: dict[Any, Plan | None] = {}
         best = self._first_fit([Tiling(role, size) for size in _SIZES], stored, room, tried)
-        for neighbours in (self._ways, self._sizes, self._blockings, self._depths, self._lanes):
+        choices = (self._ways, self._sizes, self._blockings, self._ways, self._blockings)
+        for neighbours in (*choices, self._depths, self._lanes):
             for tiling in list(neighbours(best)) if best else ():
                 plan = self._first_fit([tiling], stored, room, tried)
                 if plan and best and self._score(plan) < self._score(best):
@@ -261,7 +264,7 @@ class Tiler:
         return widths
 
     def _steps(self, tiling: Tiling, stored: Stored) -> tuple[Steps, Steps, list[int]]:
-        """The loops over blocks, those over tiles within a block, and the order of a tile's axes."""
+        """The loops over blocks, those over tiles in a block, and the order of a tile's axes."""
         formula, extents, along = self.formula, self.analysis.extents, tiling.role.along
         store, widths = formula.stores[0], self._widths(stored)
         strides = stored[store.tensor].strides
@@ -271,7 +274,8 @@ class Tiler:
                 distances[loop] = abs(strides.get(dim, 1 << 60))
         # Loops along which a fold's result is constant go inside, so that it is computed once.
         folded = set[int]().union(*(self.analysis.free[fold] for fold in self.analysis.outer_folds))
-        order = sorted(formula.loops, key=lambda loop: (loop not in folded, -distances[loop]))
+        rows_of = self.analysis.along_rows
+        order = sorted(formula.loops, key=lambda n: (n not in folded, n in rows_of, -distances[n]))
         batch = self.analysis.single_loops(*tiling.role)
         single = [n for n in formula.loops if n in formula.ordered or n in (batch or ())]
         columns = [loop for loop in order if loop != along and loop not in single]

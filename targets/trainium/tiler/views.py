@@ -53,7 +53,7 @@ class Range(NamedTuple):
 class Scope:
     """The body of a loop, with the range that every loop of the formula covers in it."""
 
-    __slots__ = ("body", "bound", "count", "is_block", "known", "parent", "ranges")
+    __slots__ = ("body", "bound", "count", "is_block", "known", "parent", "ranges", "trips")
 
     def __init__(
         self,
@@ -69,6 +69,8 @@ class Scope:
         self.known: dict[Any, View] = {}
         self.count: Number = parent.count if parent else 0
         """The sum of the counters of all open loops."""
+        self.trips: int = parent.trips if parent else 1
+        """The most times that the body runs."""
 
     def outermost(self, loops: Collection[int], blocks_only: bool = False) -> Scope:
         """Where work that depends on `loops` belongs. It runs before the loops inside."""
@@ -101,6 +103,7 @@ class Scope:
             opened.append((scope, item))
             scope = Scope({**scope.ranges, loop: tile}, scope, (loop,), is_block)
             scope.count, item.body = scope.count + counter, scope.body
+            scope.trips *= item.counter.high + 1
         yield scope
         for parent, item in opened:
             parent.body.append(item)

@@ -1,0 +1,200 @@
+"""Single ops and random programs on the simulated core, against the reference."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+import random_kernels
+from random_programs import Program
+from support import assert_close, evaluate, seeded_inputs
+
+import layline
+from layline.dialects.layout import Factor, Layout, LayoutAttr
+from layline.reading import verify
+
+SEEDS = range(*map(int, os.environ.get("TRAINIUM_SEEDS", "0:30").split(":")))
+
+
+class Kernel(random_kernels.Kernel):
+    """Its tensors are pinned to the layouts that this target has."""
+
+    def pinned(self, value, type):
+        sizes = type.removeprefix("tensor<").split("x")[:-1]
+        if not sizes or self.random.random() < 0.6:
+            return value
+        first, *others = self.shuffled(range(len(sizes)))
+        layout = Layout.ordered([first, *others])
+        elsewhere = [sizes[dim] for dim in others]
+        if "?" not in sizes and int(sizes[first]) > 1 and np.prod(np.int64(elsewhere)) < 64:
+            width = self.random.choice([128, 64, 12])
+            own = Factor(first, 1, width, "partition"), Factor(first, width)
+            layout = Layout((*own, *map(Factor, others)), space="sbuf")
+        return self.emit(f"layout.pin {value} as {LayoutAttr(layout)} : {type}")
+
+
+def check(text, inputs=None, weights=None, tolerance=None, **options):
+    module, weights = layline.parse(text), weights or {}
+    inputs = seeded_inputs(module) if inputs is None else inputs
+    model = layline.compile(module, target="trainium", weights=weights, **options)
+    results = model(*(x for n, x in enumerate(inputs) if n not in weights))
+    verify(model.module)
+    expected = evaluate(module, inputs)
+    assert_close(results, expected, tolerance)
+    return model
+
+
+def opcodes(model):
+    return {op.name.removeprefix("trainium.") for op in model.module.walk()}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_kernel(seed, machine_file, monkeypatch):
+    monkeypatch.setattr(random_kernels, "SIZES", (*random_kernels.SIZES, 129, 200, 300, 600))
+    kernel, rng = Kernel(seed), random.Random(seed)
+    static = [n for n, argument in enumerate(kernel.arguments) if n and "?" not in argument]
+    check(
+        kernel.text,
+        kernel.inputs,
+        {n: kernel.inputs[n] for n in static if rng.random() < 0.4},
+        tolerance=1e-4 if kernel.element == "f64" else None,
+        machine=rng.choice(["trn1", "trn2", machine_file(sbuf_kib_per_partition=16)]),
+        layout=rng.choice(["optimal", "local", "greedy", "rule"]),
+    )
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_program(seed):
+    program, rng = Program(seed, dynamic=seed % 3 == 0), random.Random(seed)
+    layout = rng.choice(["optimal", "local", "greedy", "rule"])
+    check(program.text, program.inputs, machine=rng.choice(["trn1", "trn2"]), layout=layout)
+
+
+def matmul(m, k, n, element="f32"):
+    a, b, c = (f"tensor<{x}x{y}x{element}>" for x, y in ((m, k), (k, n), (m, n)))
+    return f"""func.func @main(%a: {a}, %b: {b}, %c: {c}) -> {c} {{
+      %r = linalg.matmul ins(%a, %b : {a}, {b}) outs(%c : {c}) -> {c}
+      return %r : {c}
+    }}"""
+
+
+@pytest.mark.parametrize("kib", [192, 8])
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_ragged_blocks_of_a_product(machine_file, kib, is_constant):
+    text = matmul(700, 900, 1100)
+    inputs = seeded_inputs(layline.parse(text))
+    machine = machine_file(sbuf_kib_per_partition=kib)
+    model = check(text, inputs, {1: inputs[1]} if is_constant else {}, machine=machine)
+    assert sum(1 for _ in model.module.walk()) < 120, "tiles must stay in loops"
+
+
+@pytest.mark.parametrize(
+    ("machine", "size", "wanted"),
+    [("trn1", 256, "transpose"), ("trn2", 1024, "dma_transpose"), ("trn1", 4, "dma_copy")],
+)
+def test_each_machine_transposes_in_its_cheapest_way(machine, size, wanted):
+    used = opcodes(check(matmul(size, size, size, "bf16"), machine=machine))
+    assert used & {"transpose", "dma_transpose", wanted} >= {wanted}
+    assert wanted != "dma_copy" or "transpose" not in used
+
+
+def test_integers_are_transposed_on_the_vector_engine():
+    model = check("""func.func @main(%x: tensor<100x200xi32>) -> tensor<200x100xi32> {
+      %e = tensor.empty() : tensor<200x100xi32>
+      %t = linalg.transpose ins(%x : tensor<100x200xi32>) outs(%e : tensor<200x100xi32>)
+          permutation = [1, 0]
+      return %t : tensor<200x100xi32>
+    }""")
+    assert model.statistics()["transposes"] > 0 and model.statistics()["tensor_use"] == 0
+
+
+@pytest.mark.parametrize(
+    ("update", "instruction"), [("addf", "tensor_scan"), ("subf", "dma_indirect")]
+)
+def test_scans(update, instruction):
+    model = check(f"""func.func @main(%x: tensor<130x9x3xf32>) -> tensor<130x9x3xf32> {{
+      %y = nn.scan %x axis 1 {{
+      ^bb0(%total: f32, %next: f32):
+        %sum = arith.{update} %total, %next : f32
+        nn.yield %sum : f32
+      }} : tensor<130x9x3xf32> -> tensor<130x9x3xf32>
+      return %y : tensor<130x9x3xf32>
+    }}""")
+    assert instruction in opcodes(model)
+
+
+@pytest.mark.parametrize("kib", [192, 4])
+@pytest.mark.parametrize("element", ["f32", "bf16"])
+def test_attention_whose_rows_may_not_fit(machine_file, kib, element):
+    q, kv = f"tensor<6x130x40x{element}>", f"tensor<6x700x40x{element}>"
+    results = ("h, i, d", "h, j, d", "h, j, e", "h, i, e")
+    maps = ", ".join(f"affine_map<(h, i, e, j, d) -> ({each})>" for each in results)
+    text = f"""func.func @main(%q: {q}, %k: {kv}, %v: {kv}) -> {q} {{
+      %o = nn.attention %q, %k, %v maps [{maps}] {{
+      ^bb0(%s: f32):
+        nn.yield %s : f32
+      }} : {q}, {kv}, {kv} -> {q}
+      return %o : {q}
+    }}"""
+    assert "matmul" in opcodes(check(text, machine=machine_file(sbuf_kib_per_partition=kib)))
+
+
+UPDATE = """func.func @main(%x: tensor<8x6xf32>, %row: tensor<1x6xf32>, %at: tensor<2xindex>, %s: f32)
+    -> (tensor<8x6xf32>, f32) {
+  %one = arith.constant 1 : index
+  %i = tensor.extract %at[%one] : tensor<2xindex>
+  %y = tensor.insert_slice %row into %x[%i, 0] [1, 6] [1, 1] : tensor<1x6xf32> into tensor<8x6xf32>
+  %old = tensor.extract %x[%i, %one] : tensor<8x6xf32>
+  %sum = arith.addf %old, %s : f32
+  return %y, %sum : tensor<8x6xf32>, f32
+}"""
+
+
+def test_scalars_and_an_update_at_a_computed_offset():
+    x, row = np.arange(48, dtype=np.float32).reshape(8, 6), np.ones((1, 6), np.float32)
+    model = check(UPDATE, [x, row, np.array([0, 5]), np.float32(0.5)])
+    with pytest.raises(layline.LaylineError, match="must lie within dimension 0"):
+        model(x, row, np.array([0, 8]), np.float32(0.5))
+
+
+def test_points_that_overwrite_each_other_run_in_order():
+    check("""func.func @main(%x: tensor<3x4xf32>, %y: tensor<6xf32>) -> tensor<6xf32> {
+      %r = linalg.generic {
+          indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i + j)>],
+          iterator_types = ["parallel", "parallel"]}
+          ins(%x : tensor<3x4xf32>) outs(%y : tensor<6xf32>) {
+      ^bb0(%a: f32, %total: f32):
+        %sum = arith.subf %a, %total : f32
+        linalg.yield %sum : f32
+      } -> tensor<6xf32>
+      return %r : tensor<6xf32>
+    }""")
+
+
+def chain(length):
+    steps = "\n".join(f"%v{n + 1} = math.sin %v{n} : f32" for n in range(length))
+    return f"""func.func @main(%x: tensor<4x5xf32>) -> tensor<4x5xf32> {{
+      %r = linalg.map ins(%x : tensor<4x5xf32>) outs(%x : tensor<4x5xf32>) (%v0: f32) {{
+        {steps}
+        linalg.yield %v{length} : f32
+      }}
+      return %r : tensor<4x5xf32>
+    }}"""
+
+
+def test_a_long_body():
+    check(chain(500))
+
+
+def test_an_op_too_large_to_tile_is_refused(machine_file):
+    machine = machine_file(sbuf_kib_per_partition=1)
+    with pytest.raises(layline.LaylineError, match=r":2:\d+: .*too large to tile"):
+        layline.compile(chain(40), target="trainium", machine=machine)
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [(100_000, "bytes of HBM"), (30_000, "more than 5,000,000 instructions")]
+)
+def test_a_model_too_large_to_run_is_refused(size, message):
+    with pytest.raises(layline.LaylineError, match=message):
+        layline.compile(matmul(size, size, size), target="trainium", timing_only=True)
