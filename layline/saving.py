@@ -29,8 +29,11 @@ from layline.dialects.layout import layout_of
 from layline.dialects.weights import ParsedHandle, Weight, weight_attr
 from layline.errors import LaylineError, Location
 from layline.files import replacing
+from layline.parser.kernel_language.declarations import Formula
 from layline.printing import Style, to_text
+from layline.ragged_calls import RaggedCalls
 from layline.reading import context, parse_text, without_garbage_collection
+from layline.targets.common.signature import Signature
 from layline.targets.cpu.machine import host_machine
 from layline.targets.cpu.runtime.executable import CpuExecutable
 from layline.targets.cpu.runtime.memory import aligned_parts
@@ -56,9 +59,10 @@ class _Program(NamedTuple):
 class _LoadedModel(Model):
     """Runs saved code, and parses its IR only if somebody asks for it."""
 
-    def __init__(self, program: _Program, entry: str, target: str, options: Options) -> None:
+    def __init__(
+        self, program: _Program, signature: ModuleOp, entry: str, target: str, options: Options
+    ) -> None:
         assert program.native is not None
-        signature = _parse(program.files[_SIGNATURE], _SIGNATURE, verified=False)
         parts = saved.restore(program.native, program.files), program.weights
         executable = CpuExecutable(signature, entry, host_machine(), options.threads, parts)
         super().__init__(executable, signature, entry, target, options)
@@ -129,6 +133,13 @@ def _write(model: Model, file: IO[bytes]) -> None:
         from layline.torch_saving import describe
 
         manifest["torch"] = describe(model.convention)
+    if model.ragged_calls is not None:
+        known = model.ragged_calls._constant.known
+        manifest["ragged"] = [
+            [size.kind, size.name, np.asarray(value).tolist()]
+            for size, value in known.items()
+            if isinstance(size, Formula)
+        ]
     write_archive(file, manifest, members)
 
 
@@ -192,7 +203,8 @@ def _read(archive: Archive, threads: int | None, recompile: bool) -> Model:
     if usable:
         names = (_MODULE, _SIGNATURE, *usable["code"]["objects"])
         program = _Program(usable, {name: archive.read(name) for name in names}, weights)
-        model = _LoadedModel(program, entry, target, options)
+        module = _parse(program.files[_SIGNATURE], _SIGNATURE, verified=False)
+        model = _LoadedModel(program, module, entry, target, options)
     else:
         module = _parse(archive.read(_MODULE), f"{archive.location}/{_MODULE}")
         module, back_end = _with_weights(module, weights), find_target(target)
@@ -204,6 +216,8 @@ def _read(archive: Archive, threads: int | None, recompile: bool) -> Model:
                 step.apply(pass_context, module)
         model = Model(back_end.load(module, entry, options), module, entry, target, options)
     _restore_state(model, state, archive)
+    if "ragged" in manifest:
+        _restore_ragged_calls(model, find_entry(module, entry), manifest["ragged"])
     if "torch" in manifest:
         try:
             from layline.torch_saving import restore
@@ -231,6 +245,17 @@ def _restore_state(model: Model, members: Mapping[Any, str | None], archive: Arc
             value = np.empty(slot.shape, slot.buffer.dtype)
             archive.read_into(name, value)
             slot.write(value)
+
+
+def _restore_ragged_calls(model: Model, function: FuncOp, known: Sequence[Sequence[Any]]) -> None:
+    """`known` has the sizes and lengths that came from arguments which are now weights."""
+    if calls := RaggedCalls.of(function, Signature.of(function), {}):
+        for kind, name, value in known:
+            lengths = isinstance(value, list)
+            calls._constant.learn(
+                Formula(kind, name), np.array(value, np.int64) if lengths else value
+            )
+        model.__call__, model.ragged_calls = calls.around(model.__call__), calls
 
 
 def _with_weights(module: ModuleOp, weights: Sequence[np.ndarray]) -> ModuleOp:

@@ -84,7 +84,7 @@ def test_state_and_located_errors_survive(stale, path, tmp_path):
         loaded(1.5)
 
 
-@pytest.mark.parametrize("target", ["reference", "trainium"])
+@pytest.mark.parametrize("target", ["reference", "trainium", "pim"])
 def test_other_targets(target, path):
     inputs, _ = load_case("mlp")
     model = layline.compile(MODELS / "mlp.mlir", target=target)
@@ -104,6 +104,19 @@ def test_another_cpu_is_refused_until_recompiled(change, message, path):
     with pytest.raises(layline.LaylineError, match=f"saved for another CPU: .*{message}"):
         layline.load(path)
     assert_close(layline.load(path, recompile=True)(*inputs), expected)
+
+
+@pytest.mark.parametrize("recompile", [False, True])
+def test_a_ragged_kernel_still_takes_lists(recompile, path):
+    kernel = """
+    kernel scale(len: i64[B], X: f32[b: B, len[b]]) -> Y: f32[b: B, len[b]] {
+      Y[b, i] = 2 * X[b, i]
+    }"""
+    layline.compile(kernel, weights={0: np.array([2, 1])}).save(path)
+    loaded = pickle.loads(pickle.dumps(layline.load(path, recompile=recompile)))
+    assert [row.tolist() for row in loaded([[1, 2], [3]])] == [[2, 4], [6]]
+    with pytest.raises(layline.LaylineError, match="its lengths call for"):
+        loaded([[1], [2, 3]])
 
 
 def test_files_from_earlier_releases_still_open():

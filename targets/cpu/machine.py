@@ -28,8 +28,6 @@ class Machine:
     cores: int
     vector_bytes: int
     vector_registers: int
-    masked_loads: bool
-    """Whether a masked load or store of 32-bit lanes is one instruction."""
     fma_units: int
     """Vector multiply-adds started per cycle."""
     l1_bytes: int
@@ -146,7 +144,6 @@ def _read(file: MachineFile) -> Machine:
         cores=file.integer("cores", 1, 4096),
         vector_bytes=file.integer("vector_bytes", 16, 256),
         vector_registers=file.integer("vector_registers", 8, 128),
-        masked_loads=file.flag("masked_loads"),
         fma_units=file.integer("fma_units", 1, 16),
         l1_bytes=file.integer("l1_bytes", 1 << 12, 1 << 24),
         l2_bytes=file.integer("l2_bytes", 1 << 14, 1 << 30),
