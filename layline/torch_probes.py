@@ -4,7 +4,8 @@ Models often take a shortcut for a batch of one or a single token, with the same
 against such a size is needed only if the module and the graph differ at that size.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import product
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.export import ExportedProgram
 
 from layline.parser.pytorch import guards
 from layline.parser.pytorch.sizes import Size, expression_of, plain
+from layline.torch_weights import version_of
 
 _MAX_PROBED_SIZES = 3
 
@@ -86,22 +88,18 @@ class Probe:
         if self._module is None:
             return False
         tensors = self._inputs(sizes)
-        buffers = dict(self._module.named_buffers())
-
-        def copies() -> dict[str, torch.Tensor]:  # Both runs may write to buffers.
-            return {name: buffer.clone() for name, buffer in buffers.items()}
-
-        try:
-            arguments = tuple(x.clone() for x in tensors)
-            expected = torch.func.functional_call(self._module, copies(), arguments)
-        except Exception:
-            return or_fails
         program, given = self._program, iter(tensors)
-        held = {**program.state_dict, **program.constants, **copies()}
+        held = {**program.state_dict, **program.constants}
         specs = program.graph_signature.input_specs
         operands = [held[spec.target] if spec.target else next(given) for spec in specs]
         try:
-            actual = program.graph_module(*operands)
+            with _restoring(held.values()):
+                expected = self._module(*(x.clone() for x in tensors))
+        except Exception:
+            return or_fails
+        try:
+            with _restoring(held.values()):
+                actual = program.graph_module(*operands)
         except Exception:
             return False
         return len(actual) == len(expected) and all(map(_is_close, actual, expected))
@@ -118,6 +116,19 @@ class Probe:
             noise = torch.rand(x.shape, generator=generator) if x.is_floating_point() else 0
             tensors.append((x + noise).to(x.dtype))
         return tensors
+
+
+@contextmanager
+def _restoring(held: Iterable[Any]) -> Iterator[None]:
+    """Undoes a run's writes to buffers and constants."""
+    tensors = [x for x in held if type(x) is torch.Tensor]
+    saved = [(x, version_of(x), x.clone()) for x in tensors]
+    try:
+        yield
+    finally:
+        for tensor, version, values in saved:
+            if version_of(tensor) != version:
+                tensor.copy_(values)
 
 
 def _is_close(actual: Any, wanted: Any) -> bool:

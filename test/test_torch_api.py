@@ -259,6 +259,35 @@ def test_a_written_buffer_becomes_state():
     assert module.total.tolist() == [1, 1, 1]
 
 
+def test_a_buffer_written_through_another_reference_is_state():
+    def forward(self, x):
+        return self.cache["total"].to(x.device).add_(x.sum(0)) * 2
+
+    total = torch.ones(3)
+    model = compiled(module_of(forward, total=total, cache={"total": total}), torch.ones(2, 3))
+    assert [model(torch.ones(2, 3))[0].item() for _ in range(2)] == [6, 10]
+    assert list(model.state) == ["total"]
+    assert total.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_direct"),
+    [
+        (lambda self, x: F.linear(x, x).add_(x).relu_(), True),
+        (lambda self, x: (y := x * 2).t().relu_() + y, False),
+        (lambda self, x: (y := x * 2).split(1)[0].relu_() + y, False),
+        (lambda self, x: torch.einsum("ij->ji", y := x * 2).relu_() + y, False),
+    ],
+)
+def test_only_writes_through_views_need_a_second_trace(forward, is_direct):
+    from layline.parser.pytorch.mutation import direct_updates
+
+    module, x = module_of(forward), torch.randn(3, 3)
+    program = torch.export.export(module, (x,))
+    assert (direct_updates(program.graph_module) is not None) == is_direct
+    assert_close(layline.compile(program, target="reference")(x), module(x))
+
+
 def test_a_written_input_must_be_state():
     def forward(self, cache, x):
         cache[1:] += x

@@ -155,6 +155,8 @@ class Builder(Writer):
     def __init__(self, block: Block, location: LocationAttr, known: Mapping[Any, Any]) -> None:
         super().__init__(block, location)
         self.sizes = Sizes(self, known)
+        self.reshaped: dict[Tensor, Tensor] = {}
+        """What each reshape was made from."""
         self._shared: dict[Hashable, Any] = {}
 
     @property
@@ -272,7 +274,9 @@ class Builder(Writer):
 
         sizes = self.shared(("shape", shape), listed)
         type = tensor_type(shape, element_type(source.dtype))
-        return self.define(ReshapeOp(value, sizes, type), shape, source.dtype)
+        result = self.define(ReshapeOp(value, sizes, type), shape, source.dtype)
+        self.reshaped[result] = source
+        return result
 
     def slice(self, source: Tensor, axis: int, start: Size, size: Size, step: Size = 1) -> Tensor:
         if (start, size, step) == (0, source.shape[axis], 1):

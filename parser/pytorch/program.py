@@ -23,7 +23,7 @@ from layline.parser.pytorch import guards
 from layline.parser.pytorch.builder import Builder, Tensor, tensor_type
 from layline.parser.pytorch.calls import Calls, MissingOpError
 from layline.parser.pytorch.locations import Locations
-from layline.parser.pytorch.mutation import direct_updates
+from layline.parser.pytorch.mutation import direct_updates, functionalised
 from layline.parser.pytorch.scalars import INDEX, UnsupportedError, element_type
 from layline.parser.pytorch.sizes import SYMBOLIC, Size, dtype_of_number, expression_of, plain
 
@@ -64,7 +64,7 @@ def import_program(
     mode, assumed = guards.fake_mode_of(program), list(assumed)
     if direct_updates(program.graph_module) is None:
         count = guards.guard_count(mode)
-        program = program.run_decompositions({})
+        program = functionalised(program)
         assumed += guards.internal_guards(mode, count)
     return _Importer(program, read_weight, fixed).run(guards.updated(mode, assumed), names)
 
@@ -96,11 +96,14 @@ class _Importer:
         imported = Imported(ModuleOp([]))
         nodes, specs = guards.placeholders(program), program.graph_signature.input_specs
         stored = {**program.state_dict, **program.constants}
+        first_names: dict[int, str] = {}
         for node, spec in zip(nodes, specs, strict=True):
             if spec.kind != InputKind.USER_INPUT:
                 if not isinstance(value := stored.get(spec.target or ""), torch.Tensor):
                     raise UnsupportedError(f"'{spec.target or node.name}' is not a tensor")
-                self._held[node] = spec.target or node.name, value
+                # Export lifts a second reference to a buffer as a constant with a made-up name.
+                name = first_names.setdefault(id(value), spec.target or node.name)
+                self._held[node] = name, value
         outputs, updates = self._outputs_and_updates()
         named = dict(zip(guards.user_inputs(program), names, strict=True))
         for node in named:
@@ -138,7 +141,8 @@ class _Importer:
         updates = direct_updates(program.graph_module)
         assert updates is not None
         targets = {node.name: node for node in guards.placeholders(program)}
-        targets |= {name: node for node, (name, _) in self._held.items()}
+        specs = zip(guards.placeholders(program), program.graph_signature.input_specs, strict=True)
+        targets |= {spec.target: node for node, spec in specs if spec.target}
         outputs: list[Any] = []
         returned: Any = program.graph.output_node().args[0]
         for value, spec in zip(returned, program.graph_signature.output_specs, strict=True):

@@ -44,6 +44,10 @@ def _attention(
     masks = [mask] if mask else []
     if is_causal:
         masks.append(_causal_mask(b, shape[-2], key_count))
+    own_key, own_value = _unrepeated(b, key), _unrepeated(b, value)
+    same_heads = len({x.shape[-3:-2] for x in (query, key, value)}) == 1
+    if same_heads and own_key and own_value and own_key.shape[-3] == own_value.shape[-3]:
+        key, value, enable_gqa = own_key, own_value, True
     operands = [query, key, value, *masks]
     if enable_gqa and query.shape[-3] != key.shape[-3]:
         heads, groups = query.shape[-3], key.shape[-3]
@@ -94,6 +98,19 @@ def _causal_mask(b: Builder, rows: Size, keys: Size) -> Tensor:
     return b.shared(
         ("causal", rows, keys),
         lambda: b.compute((rows, keys), lambda at: at.position(1) <= at.position(0)),
+    )
+
+
+def _unrepeated(b: Builder, x: Tensor) -> Tensor | None:
+    """The heads that `x` repeats, as models do for grouped queries. That would copy a cache."""
+    source, axis = b.reshaped.get(x), x.rank - 2
+    if source is None or x.rank < 3 or source.rank != x.rank + 1 or axis in source.axes:
+        return None
+    *batch, groups, repeats, keys, size = source.shape
+    if not is_static(groups, repeats) or x.shape != (*batch, groups * repeats, keys, size):
+        return None
+    return source.moved(
+        (*batch, groups, keys, size), {n: n - (n > axis) for n in range(source.rank)}
     )
 
 
