@@ -253,8 +253,8 @@ def plan_attention(placed: Placed) -> tuple[AttentionSchedule, float] | None:
         return -(-queries // attention.lanes) * _many_cycles(attention, across)
 
     total = cycles(queries)
-    if is_dynamic and few > 1:  # The layouts must also suit the form that other calls will take.
-        total += cycles(attention.lanes if queries < few else 1)
+    if is_dynamic and not self_attends:  # The layouts must suit both prefill and decoding.
+        total += cycles(attention.lanes if queries <= attention.lanes // 2 else 1)
     others = [loop for loop in attention.rows if loop != across]
     total *= placed.trips(attention.batch + attention.other_keys + others)
     return AttentionSchedule(few, vectors, _KEY_BLOCK), total
