@@ -182,26 +182,30 @@ class RaggedCalls:
     ) -> tuple[np.ndarray, np.ndarray]:
         tensor, parameter = self._arguments[number], self._parameters[number]
         static = tuple(size if isinstance(size, int) else -1 for size in tensor.shape[1:])
-        parts: list[np.ndarray] = []
-        for place, value in enumerate(slices):
-            if isinstance(value, list | tuple) and not value:  # It shows no further dimensions.
-                value = np.empty([0, *(max(0, size) for size in static[1:])], parameter.dtype)
-            own = replace(parameter, name=f"{tensor.name}[{place}]", shape=static)
-            parts.append(own.convert(_plain(value)))
+        given = {
+            place: replace(parameter, name=f"{tensor.name}[{place}]", shape=static).convert(
+                _plain(v)
+            )
+            for place, v in enumerate(slices)
+            if not (isinstance(v, list | tuple) and not v)
+        }
+        # An empty list shows none of its further dimensions, so it takes those of the others.
+        known = [
+            0 if is_ragged(n) else sizes.known.get(n, max(0, m))
+            for n, m in zip(tensor.shape[1:], static, strict=True)
+        ]
+        model = next(iter(given.values())).shape if given else tuple(known)
+        nothing = np.empty((0, *model[1:]), parameter.dtype)
+        parts = [given.get(place, nothing) for place in range(len(slices))]
         shapes = np.array([part.shape for part in parts], np.int64).reshape(-1, len(static))
         self._learn_shapes(number, shapes, sizes)
-        rest = parts[0].shape[tensor.fused :] if parts else ()
-        if not parts:
-            rest = tuple(
-                n if isinstance(n, int) else sizes.known.get(n, 0)
-                for n in tensor.shape[tensor.fused + 1 :]
-            )
-        for place, part in enumerate(parts):
+        rest = model[tensor.fused :]
+        for place, part in given.items():
             if part.shape[tensor.fused :] != rest:
-                shown = (
-                    f"{format_shape(part.shape)}, but slice 0 has {format_shape(parts[0].shape)}"
+                shown = f"{format_shape(part.shape)}, but an earlier one has {format_shape(model)}"
+                raise self._error(
+                    number, f"must have slices alike: slice {place} has shape {shown}"
                 )
-                raise self._error(number, f"must be {tensor}; slice {place} has shape {shown}")
         rows = shapes[:, : tensor.fused].prod(axis=1)
         flat = [part.reshape(count, *rest) for part, count in zip(parts, rows, strict=True)]
         return np.concatenate([np.empty((0, *rest), parameter.dtype), *flat]), shapes
@@ -217,7 +221,7 @@ class RaggedCalls:
             wanted = sizes.slice_shapes(tensor) if found.ndim == 2 else sizes.rows(tensor)
         except (KeyError, ValueError):
             raise self._error(
-                number, f"must be {tensor}, which the other arguments do not fit"
+                number, f"does not fit the other arguments; expected {tensor}"
             ) from None
         if (wrong := np.argwhere(wanted != found)).size:
             at = wrong[0, 0]

@@ -36,9 +36,10 @@ class Kernel:
 def check_kernel(node: Node, constants: Sequence[Node]) -> Kernel:
     names = Names(constants)
     parameters, results, body, schedule = node.children
-    kernel = Kernel(
-        node, *([declared(n, names.constants) for n in p.children] for p in (parameters, results))
+    taken, given = (
+        [declared(n, names.constants) for n in p.children] for p in (parameters, results)
     )
+    kernel = Kernel(node, taken, given)
     for tensor in kernel.parameters:
         names.add_parameter(tensor)
     for tensor in kernel.parameters:

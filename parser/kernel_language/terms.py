@@ -53,7 +53,7 @@ class Term:
 
     def walk(self) -> Iterator[Term]:
         """Each distinct part once."""
-        parts, seen = [self], {self}
+        parts, seen = list[Term]([self]), set[Term]([self])
         for part in parts:
             yield part
             parts += [each for each in dict.fromkeys(part.operands) if each not in seen]

@@ -66,7 +66,7 @@ def is_flat(op: ragged.MapOp) -> bool:
 def windows_of(op: Operation) -> dict[SSAValue, ragged.WindowOp]:
     """Where the tensors of a compute op in a flat map are stored."""
     read = {v: v.owner for v in outside_values(op) if isinstance(v.owner, ragged.SliceOp)}
-    return read | {result: store for result in op.results if (store := store_of(result))}
+    return {**read, **{result: store for result in op.results if (store := store_of(result))}}
 
 
 def copy_with_inputs(

@@ -22,8 +22,9 @@ from layline.transforms.kernels import outside_values
 from layline.transforms.merge_dims import MergeDimsPass
 from layline.transforms.nests import Nest
 from layline.transforms.pipelines import SimplifyPipeline
-from layline.transforms.ragged.regions import STORED, as_function, maps_in, varies
+from layline.transforms.ragged.regions import STORED, as_function, maps_by_function, ops_in, varies
 from layline.transforms.scalar_regions import scalar_expr
+from layline.transforms.simplify_shapes.rewriting import simplify_shapes
 
 _RESHAPES = (tensor.CollapseShapeOp, tensor.ExpandShapeOp, tensor.CastOp)
 _PLAIN = (tensor.EmptyOp, tensor.DimOp, tensor.ExtractOp)
@@ -38,10 +39,16 @@ class SimplifySlicesPass(ModulePass):
     precision: str | None = None
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for each in maps_in(op):
-            if STORED not in each.attributes:
-                self._simplify(ctx, each)
-                tidy(each)
+        for function, maps in maps_by_function(op):
+            block = function.body.block
+            checks = ops_in(block, cf.AssertOp)
+            for each in maps:
+                if STORED not in each.attributes:
+                    self._simplify(ctx, each)
+                    tidy(each)
+            if ops_in(block, cf.AssertOp) != checks:  # The new ones may repeat what is known.
+                simplify_shapes(block)
+            remove_dead_ops(block)
 
     def _simplify(self, ctx: Context, op: ragged.MapOp) -> None:
         for inner in list(op.body.ops):

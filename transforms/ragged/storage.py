@@ -73,7 +73,7 @@ class ChooseStoragePass(ModulePass):
         sizes = SliceSizes(op, outer, estimate=bool(self.shapes))
         with as_function(op) as (function, outside):
             sizes.rename(dict(zip(function.args, outside, strict=True)))
-            graph = FunctionProblem(function, _Among(costs, undecided), sizes)
+            graph = FunctionProblem(function, _Among(costs, undecided, max(1, sizes.count)), sizes)
             return graph.layouts(solve(graph.problem, self.strategy).rows)
 
 
@@ -104,6 +104,8 @@ class _Among(LayoutCosts):
 
     costs: LayoutCosts
     ops: set[Operation]
+    count: int
+    """Of slices."""
 
     def offer(self, op: Operation, sizes: TypicalSizes) -> Offer | None:
         return self.costs.offer(op, sizes) if op in self.ops else None
@@ -111,7 +113,10 @@ class _Among(LayoutCosts):
     def conversion(
         self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout
     ) -> float | None:
-        return self.costs.conversion(shape, dtype, source, result)
+        """All slices are copied before any is used, so they pass through memory together."""
+        together = (*(self.count * size for size in shape[:1]), *shape[1:])
+        cost = self.costs.conversion(together, dtype, source, result)
+        return cost and cost / self.count
 
 
 def _scheduled(op: Operation, value: SSAValue) -> Layout | None:

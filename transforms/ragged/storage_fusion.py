@@ -17,6 +17,7 @@ from layline.dialects import ragged
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import Factor, Layout, LayoutAttr
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
+from layline.transforms.dead_code import remove_dead_ops
 from layline.transforms.extents import Extent, extents_of, materialize
 from layline.transforms.index_builder import IndexBuilder, Size
 from layline.transforms.kernels import outside_values
@@ -61,6 +62,7 @@ class FuseStoragePass(ModulePass):
                 divisible = len(compute_ops(each.body.block)) > 1 and 1 in stores.values()
                 if divisible or not is_flat(each):
                     _Distribution(each, tables, stores).run()
+            remove_dead_ops(function.body.block)
 
 
 def _refuse_unknown_ops(op: ragged.MapOp) -> None:
@@ -106,7 +108,7 @@ class _Distribution:
     def run(self) -> None:
         for op in compute_ops(self.block):
             self._separate(op)
-        rest = [result for result in self.op.results if result not in self.results]
+        rest: list[SSAValue] = [result for result in self.op.results if result not in self.results]
         if rest:
             region = _Region(self, [(extents_of(r), tensor_type(r).element_type) for r in rest])
             self.results.update(zip(rest, region.op.results, strict=True))

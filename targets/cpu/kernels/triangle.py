@@ -27,18 +27,24 @@ class TriangularGemm(Gemm):
         self.triangle = triangle
 
     def share(self, items: Index) -> Sequence[Index]:
-        """The work up to a row grows with its square."""
+        """A panel of block `n` is `2n + 1` units of work, so `n` blocks take `n * n` a panel."""
         b, even = self.b, super().share(items)
         if isinstance(self.frame.parts, int) or batch_loops(self.product):
             return even
 
-        def root(count: Index) -> Index:
-            factors = (b.sitofp(b.value(n), register_type(f64)) for n in (count, items))
-            return b.fptosi(b.intrinsic("sqrt", [b.fmul(*factors)]), I64)
+        panels = b.max(b.ceildiv(self.columns, self.width), 1)
+
+        def items_within(share: Index) -> Index:
+            work = b.mul(share, b.udiv(items, panels))
+            square = b.sitofp(b.value(b.udiv(work, panels)), register_type(f64))
+            blocks = b.fptosi(b.intrinsic("sqrt", [square]), I64)
+            whole = b.mul(blocks, panels)
+            rest = b.udiv(b.sub(work, b.mul(whole, blocks)), b.add(b.mul(blocks, 2), 1))
+            return b.add(whole, rest)
 
         if self.triangle.is_lower:
-            return [root(bound) for bound in even]
-        return [b.sub(items, root(b.sub(items, bound))) for bound in even]
+            return [items_within(bound) for bound in even]
+        return [b.sub(items, items_within(b.sub(items, bound))) for bound in even]
 
     def multiply(self, kernel: Microkernel, sums: list[Steps], top: Index, start: Index) -> Tile:
         b, (steps,), is_lower = self.b, sums, self.triangle.is_lower

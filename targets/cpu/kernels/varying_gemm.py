@@ -18,7 +18,7 @@ _CACHE_SHARE = 8  # A stretch that spans less of L2 is read faster from where it
 class VaryingGemm(Gemm):
     """The last panel takes only as many vectors as it needs.
 
-    If the schedule says so, each long stretch of a panel is packed on the stack as it is first used.
+    If the schedule says so, each long stretch of a panel is packed on the stack at its first use.
     That needs no pass over the operand beforehand, and no memory to hold it.
     """
 

@@ -26,6 +26,7 @@ from layline.targets.cpu.plans.triangles import Triangle
 from layline.transforms.extents import Extent
 from layline.transforms.formulas import Formula
 from layline.transforms.inlining import COMPUTE_OPS, formulas_of
+from layline.transforms.scatters import scatter_formula
 
 _CYCLES_PER_PART = 12_000  # Below this, waking a thread and moving its data cost too much.
 _MAX_PARTS = 256
@@ -46,7 +47,8 @@ class Planner:
 
     @cached_property
     def exact(self) -> list[Formula]:
-        return formulas_of(self.op)
+        scatter = scatter_formula(self.op)
+        return [scatter] if scatter else formulas_of(self.op)
 
     @cached_property
     def triangle(self) -> Triangle | None:
@@ -125,7 +127,7 @@ def compute_op(kernel: Operation) -> Operation:
 
 
 def layouts_in(kernel: Operation) -> dict[SSAValue, Layout]:
-    values = (*kernel.regions[0].block.args, *compute_op(kernel).results)
+    values: list[SSAValue] = [*kernel.regions[0].block.args, *compute_op(kernel).results]
     layouts = {value: layout_of(value.type) for value in values if is_tensor(value)}
     for layout in layouts.values():
         if not is_addressable(layout):
