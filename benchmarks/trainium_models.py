@@ -1,4 +1,4 @@
-"""Models of realistic size for the Trainium study. Their weights are random and never computed on."""
+"""Models of realistic size for the Trainium study. Only their shapes matter."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def _double_convolution(inputs: int, outputs: int) -> nn.Module:
 
 
 class UNet(nn.Module):
-    """Five levels of 64 to 1,024 channels, with padded convolutions and transposed ones to go up."""
+    """Five levels of 64 to 1,024 channels, with transposed convolutions on the way up."""
 
     def __init__(self) -> None:
         super().__init__()

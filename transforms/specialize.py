@@ -6,11 +6,15 @@ from xdsl.context import Context
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.utils.exceptions import VerifyException
 
+from layline.dialects import nn
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import PinOp
+from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.transforms.evaluator.interpreter import fits, format_shape
 from layline.transforms.functions import open_functions
 from layline.transforms.generalize import GeneralizePass
@@ -43,26 +47,52 @@ class SpecializePass(ModulePass):
             if function.sym_visibility is None or function.sym_visibility.data == "public":
                 for number in dynamic_arguments(function):
                     _fix(function, number, shapes.get(number))
-        pins = [pin for pin in op.walk() if isinstance(pin, PinOp)] if shapes else []
-        # Sizes stop at a pin, so each round takes them past the next ones.
-        while pins := [
-            pin for pin in pins if pin.parent and not pin.result.type.has_static_shape()
-        ]:
+        # Sizes stop at pins and nn ops, so each round takes them past the next of those.
+        while shapes and any(map(_is_barrier, op.walk())):
+            for group in [each for each in op.walk() if isinstance(each, nn.FusedOp)]:
+                body, results = group.body.block, list(group.yielded)
+                Rewriter.erase_op(list(body.ops)[-1])
+                Rewriter.inline_block(body, InsertPoint.before(group))
+                Rewriter.replace_op(group, [], results)
             GeneralizePass().apply(ctx, op)
             SimplifyShapesPass().apply(ctx, op)
-            if not sum(map(_move_cast_below, pins)):
+            if not sum(map(_move_casts_below, list(filter(_is_barrier, op.walk())))):
                 break
 
 
-def _move_cast_below(pin: PinOp) -> bool:
-    cast = pin.source.owner
-    if pin.parent is None or not isinstance(cast, tensor.CastOp):
+def _is_barrier(op: Operation) -> bool:
+    kinds = PinOp | nn.RowOp | nn.ScanOp | nn.AttentionOp | nn.FusedOp
+    tensors = filter(is_tensor, (*op.operands, *op.results))
+    return isinstance(op, kinds) and any(min(shape_of(each), default=0) < 0 for each in tensors)
+
+
+def _move_casts_below(op: Operation) -> bool:
+    """Does nothing, and says so, until every operand's shape is known."""
+    sources = [x.owner.source if isinstance(x.owner, tensor.CastOp) else x for x in op.operands]
+    if any(min(shape_of(source), default=0) < 0 for source in sources):
         return False
-    static = PinOp(cast.source, pin.layout.data)
-    restored = tensor.CastOp(static, pin.result.type)
-    static.location = restored.location = pin.location
-    Rewriter.replace_op(pin, [static, restored])
+    op.operands, declared = sources, tensor_type(op.results[0])
+    shape = shape_of(sources[0])
+    if isinstance(op, nn.AttentionOp):
+        axes = map(op.source_of_result_axis, range(declared.get_num_dims()))
+        shape = tuple(shape_of(source)[axis] for source, axis in axes)
+    _retype(op.results[0], shape, InsertPoint.after(op))
+    try:
+        op.verify_()
+    except VerifyException as mistake:
+        raise error_at(op, f"the shapes do not suit {op.name}: {mistake}") from None
     return True
+
+
+def _retype(value: SSAValue, shape: tuple[int, ...], place: InsertPoint) -> None:
+    """Its users get a cast back to the type that they expect."""
+    declared = tensor_type(value)
+    static = TensorType(declared.element_type, shape, declared.encoding)
+    fixed = Rewriter.replace_value_with_new_type(value, static)
+    cast = tensor.CastOp(fixed, declared)
+    cast.location = fixed.location if isinstance(fixed, BlockArgument) else fixed.owner.location
+    Rewriter.insert_op(cast, place)
+    fixed.replace_uses_with_if(cast.dest, lambda use: use.operation is not cast)
 
 
 def _fix(function: FuncOp, number: int, shape: tuple[int, ...] | None) -> None:
@@ -76,12 +106,7 @@ def _fix(function: FuncOp, number: int, shape: tuple[int, ...] | None) -> None:
         )
     if not fits(shape, declared.get_shape()):
         raise error_at(argument, f"the shape {format_shape(shape)} does not fit {declared}")
-    static = TensorType(declared.element_type, shape, declared.encoding)
-    fixed = Rewriter.replace_value_with_new_type(argument, static)
-    cast = tensor.CastOp(fixed, declared)
-    cast.location = argument.location
-    Rewriter.insert_op(cast, InsertPoint.at_start(function.body.block))
-    fixed.replace_uses_with_if(cast.dest, lambda use: use.operation is not cast)
+    _retype(argument, shape, InsertPoint.at_start(function.body.block))
     outputs = function.function_type.outputs.data
     function.function_type = function.function_type.from_lists(
         function.body.block.arg_types, outputs

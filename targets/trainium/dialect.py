@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from xdsl.dialects.builtin import I64, IndexType, IntegerAttr, MemRefType, i64
@@ -98,7 +99,7 @@ class ForOp(IRDLOperation):
             parser.Delimiter.NONE, lambda: parser.parse_argument(expect_type=False)
         )
         parser.parse_punctuation("=")
-        (extent,) = parse_clauses(parser, parser.parse_optional_operand, only_number=True).numbers
+        (extent,) = parse_clauses(parser, partial(_parse_defined, parser), only_number=True).numbers
         parser.parse_keyword("by")
         step = parser.parse_integer(allow_boolean=False)
         op = cls(extent, step, parser.parse_region([name.resolve(INDEX) for name in names]))
@@ -138,7 +139,10 @@ class NextTileOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        buffers = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_operand)
+        buffers = parser.parse_comma_separated_list(
+            parser.Delimiter.NONE,
+            lambda: parser.expect(partial(_parse_defined, parser), "expected a buffer"),
+        )
         attributes = parser.parse_optional_attr_dict()
         parser.parse_punctuation(":")
         return cls.create(
@@ -193,9 +197,19 @@ class InstructionOp(IRDLOperation):
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        op = cls(parse_clauses(parser, parser.parse_optional_operand))
+        op = cls(parse_clauses(parser, partial(_parse_defined, parser)))
         op.attributes |= parser.parse_optional_attr_dict()
         return op
+
+
+def _parse_defined(parser: Parser) -> SSAValue | None:
+    """Operands are written without their types, so must be defined earlier in the text."""
+    if (operand := parser.parse_optional_unresolved_operand()) is None:
+        return None
+    defined = parser.ssa_values.get(operand.operand_name, ())
+    if operand.index >= len(defined):
+        parser.raise_error("this value is not defined here", operand.span)
+    return defined[operand.index]
 
 
 def _numbered(instruction: Instruction) -> tuple[list[SSAValue], ClausesAttr]:

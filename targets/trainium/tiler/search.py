@@ -33,6 +33,8 @@ Stored = Mapping[Any, View]
 Steps = tuple[tuple[int, int], ...]
 
 ALIGNMENT = 32
+_BRIEF_CYCLES = 2500
+"""A kernel this short is mostly latency, which other tiles do not change."""
 _LARGE_SHARE = 0.4
 _SCRATCH_PRICE = 0.01
 """A plan that fills SBUF must be this much faster, as it leaves no room to keep tensors."""
@@ -167,7 +169,8 @@ class Tiler:
         tried: dict[Any, Plan | None] = {}
         best = self._first_fit([Tiling(role, size) for size in _SIZES], stored, room, tried)
         choices = (self._ways, self._sizes, self._blockings, self._ways, self._blockings)
-        for neighbours in (*choices, self._depths, self._lanes):
+        is_brief = best is not None and best.cycles < _BRIEF_CYCLES
+        for neighbours in (self._ways,) if is_brief else (*choices, self._depths, self._lanes):
             for tiling in list(neighbours(best)) if best else ():
                 plan = self._first_fit([tiling], stored, room, tried)
                 if plan and best and self._score(plan) < self._score(best):

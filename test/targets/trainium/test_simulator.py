@@ -96,7 +96,8 @@ def test_vector_and_scalar_share_psum_only_on_trn1(machine, overlap):
         (
             (
                 LOAD,
-                f"trainium.matmul ins(%a[0](8, 128 by 1), %a[0](8, 512 by 1)) outs(%p{TILE}) with(1) wait(0)",
+                "trainium.matmul ins(%a[0](8, 128 by 1), %a[0](8, 512 by 1))"
+                f" outs(%p{TILE}) with(1) wait(0)",
             ),
             "bytes of psum that are unwritten",
         ),

@@ -139,8 +139,8 @@ def test_attention_whose_rows_may_not_fit(machine_file, kib, element):
     assert "matmul" in opcodes(check(text, machine=machine_file(sbuf_kib_per_partition=kib)))
 
 
-UPDATE = """func.func @main(%x: tensor<8x6xf32>, %row: tensor<1x6xf32>, %at: tensor<2xindex>, %s: f32)
-    -> (tensor<8x6xf32>, f32) {
+UPDATE = """func.func @main(%x: tensor<8x6xf32>, %row: tensor<1x6xf32>, %at: tensor<2xindex>,
+    %s: f32) -> (tensor<8x6xf32>, f32) {
   %one = arith.constant 1 : index
   %i = tensor.extract %at[%one] : tensor<2xindex>
   %y = tensor.insert_slice %row into %x[%i, 0] [1, 6] [1, 1] : tensor<1x6xf32> into tensor<8x6xf32>
@@ -161,7 +161,7 @@ def test_points_that_overwrite_each_other_run_in_order():
     check("""func.func @main(%x: tensor<3x4xf32>, %y: tensor<6xf32>) -> tensor<6xf32> {
       %r = linalg.generic {
           indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i + j)>],
-          iterator_types = ["parallel", "parallel"]}
+          iterator_types = ["reduction", "reduction"]}
           ins(%x : tensor<3x4xf32>) outs(%y : tensor<6xf32>) {
       ^bb0(%a: f32, %total: f32):
         %sum = arith.subf %a, %total : f32
