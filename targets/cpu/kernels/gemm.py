@@ -131,9 +131,9 @@ class Gemm:
         if is_constant(parts, 1):
             return blocks
         items = b.mul(blocks, other_items)
-        uneven = b.and_(
-            b.compare("!=", b.urem(items, parts), 0), b.compare("<", items, b.mul(parts, 8))
-        )
+        # A few tiles wait for their weights, which parts that split the rows would each stream.
+        enough = b.mul(parts, b.where(b.compare("<=", self.tiles, _FEW_TILES), 1, 8))
+        uneven = b.and_(b.compare("!=", b.urem(items, parts), 0), b.compare("<", items, enough))
         by_rows = b.or_(uneven, b.value(b.compare(">", self.row_count, self.columns)))
         return b.where(by_rows, b.min(b.mul(b.ceildiv(blocks, parts), parts), self.tiles), blocks)
 
