@@ -1,7 +1,7 @@
 """Finds the axes of every tensor that run over the mask's positions, by following the data."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from xdsl.dialects import tensor
 from xdsl.dialects.func import FuncOp
@@ -105,7 +105,7 @@ class TokenGraph:
         length = extent_of(value, axes.sequence)
         return _may_equal(batch, self.mask.batch) and _may_equal(length, self.mask.length)
 
-    def _spread(self, seeds: list[tuple[SSAValue, Axes]]) -> None:
+    def _spread(self, seeds: Sequence[tuple[SSAValue, Axes]]) -> None:
         """Axes that come from a window or from padding count again once they have the length."""
         seen: set[tuple[SSAValue, Axes, bool]] = set()
         work = [(value, axes, True) for value, axes in seeds]
