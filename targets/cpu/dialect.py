@@ -37,7 +37,12 @@ MACHINE = "cpu.machine"
 GEMM_KINDS = ("standard", "initial", "ending", "intermediate")
 """Indexed by whether the result is in panels, plus two if the broadcast operand is."""
 
+MAX_PARTS = 256
+MAX_SETTING = 1 << 20
+
 _MAX_TILE_SIDE = 32
+_SHARING = ("parts", "part_bytes")
+"""The settings that every kernel may have."""
 
 
 class LoopSchedule(NamedTuple):
@@ -85,17 +90,17 @@ def _numbers(settings: DictionaryAttr) -> dict[str, int]:
 
 
 def _schedule(settings: DictionaryAttr, kind: Any) -> Any:
-    return kind(**{key: n for key, n in _numbers(settings).items() if key != "parts"})
+    return kind(**{key: n for key, n in _numbers(settings).items() if key not in _SHARING})
 
 
 def _verify_settings(settings: DictionaryAttr, kind: Any) -> None:
     numbers, fields = _numbers(settings), kind._fields
     for key in settings.data:
-        if key not in (*fields, "parts"):
-            listed = " or ".join(filter(None, (", ".join(fields), "parts")))
+        if key not in (*fields, *_SHARING):
+            listed = f"{', '.join((*fields, _SHARING[0]))} or {_SHARING[1]}"
             raise VerifyException(f"unknown setting '{key}'; expected {listed}")
         lowest = 0 if key.endswith("loop") else 1
-        highest = _MAX_TILE_SIDE if key in ("rows", "vectors") else 1 << 20
+        highest = _MAX_TILE_SIDE if key in ("rows", "vectors") else MAX_SETTING
         if not lowest <= numbers.get(key, -1) <= highest:
             raise VerifyException(f"'{key}' must be an integer from {lowest} to {highest}")
     for key in fields:
@@ -110,7 +115,8 @@ class ReturnOp(AbstractYieldOperation[Attribute]):
 
 
 class KernelOp(IRDLOperation):
-    """`parts` is the most threads that are worth waking for it."""
+    """`parts` is the most threads that are worth waking for it. With `part_bytes`, a call may wake
+    more: one for every so many bytes in its tensors of dynamic size."""
 
     SCHEDULE: ClassVar[Any]
 
@@ -126,9 +132,10 @@ class KernelOp(IRDLOperation):
         body: Region,
         schedule: Schedule | MapSchedule,
         parts: int,
+        part_bytes: int | None = None,
         **extra: Attribute,
     ) -> Self:
-        settings = _settings({**schedule._asdict(), "parts": parts})
+        settings = _settings({**schedule._asdict(), "parts": parts, "part_bytes": part_bytes})
         properties = {"sym_name": StringAttr(name), "settings": settings, **extra}
         return cls.create(properties=properties, regions=[body])
 
@@ -136,8 +143,16 @@ class KernelOp(IRDLOperation):
         return _numbers(self.settings)
 
     @property
-    def max_parts(self) -> int:
+    def parts(self) -> int:
         return self.numbers().get("parts", 1)
+
+    @property
+    def part_bytes(self) -> int | None:
+        return self.numbers().get("part_bytes")
+
+    @property
+    def max_parts(self) -> int:
+        return MAX_PARTS if self.part_bytes else self.parts
 
     @property
     def schedule(self) -> Any:

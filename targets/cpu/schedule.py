@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -12,12 +13,13 @@ from xdsl.rewriter import Rewriter
 
 from layline.dialects import memory, ragged
 from layline.dialects.diagnostics import error_at, remark
+from layline.dialects.element_types import dtype_of
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.targets.cpu import dialect as cpu
 from layline.targets.cpu.machine import Machine, load_machine
-from layline.targets.cpu.plans import Planner, compute_op, layouts_in, parts_for
+from layline.targets.cpu.plans import Planner, compute_op, layouts_in, part_bytes_for, parts_for
 from layline.targets.cpu.plans.slices import MapPlanner
-from layline.transforms.extents import Dim, Extent
+from layline.transforms.extents import Dim, Extent, extents_of
 from layline.transforms.typical_sizes import UNKNOWN_EXTENT, TypicalSizes
 
 
@@ -59,6 +61,7 @@ def _schedule(launch: memory.LaunchOp, machine: Machine, sizes: TypicalSizes) ->
     function, size_of = launch.callee(), _sizes_within(launch, sizes)
     op, layouts = compute_op(function), layouts_in(function)
     extra: dict[str, Attribute] = {}
+    part_bytes = None
     if isinstance(op, ragged.MapOp):
         slices = MapPlanner(op, machine, size_of)
         plans = slices.plans(layouts)
@@ -68,7 +71,14 @@ def _schedule(launch: memory.LaunchOp, machine: Machine, sizes: TypicalSizes) ->
         parts = parts_for(cycles)
     else:
         planner = Planner(op, machine, size_of)
-        schedule, cycles, parts = planner.plan(layouts)
+        schedule, cycles, is_divisible = planner.plan(layouts)
+        parts = parts_for(cycles) if is_divisible else 1
+        dynamic = [t for t in layouts if min(shape_of(t), default=0) < 0]
+        if dynamic and is_divisible:
+            size = sum(
+                prod(map(size_of, extents_of(t))) * dtype_of(t.type).itemsize for t in dynamic
+            )
+            part_bytes = part_bytes_for(cycles, size)
         kind = cpu.KERNEL_OPS[type(schedule)]
         if isinstance(schedule, cpu.GemmSchedule):
             product = planner.product(layouts, schedule)
@@ -80,7 +90,7 @@ def _schedule(launch: memory.LaunchOp, machine: Machine, sizes: TypicalSizes) ->
     terminator = body.block.last_op
     assert terminator is not None
     Rewriter.replace_op(terminator, cpu.ReturnOp(*terminator.operands))
-    kernel = kind.of(launch.kernel.string_value(), body, schedule, parts, **extra)
+    kernel = kind.of(launch.kernel.string_value(), body, schedule, parts, part_bytes, **extra)
     kernel.location = function.location
     Rewriter.replace_op(function, kernel)
     remark(kernel, f"{kernel.name}, predicted to take {cycles:.0f} cycles on one core")

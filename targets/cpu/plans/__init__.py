@@ -5,6 +5,7 @@ Layout assignment prices its candidates here, and scheduling takes the same plan
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from math import ceil
 from typing import NamedTuple
 
 from xdsl.dialects import arith, tensor
@@ -15,7 +16,7 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import REPLICA, Layout, LayoutAttr, layout_of
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import constant_of
-from layline.targets.cpu.dialect import GemmSchedule, Schedule
+from layline.targets.cpu.dialect import MAX_PARTS, MAX_SETTING, GemmSchedule, Schedule
 from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.attention import attention_formula, plan_attention
@@ -29,14 +30,15 @@ from layline.transforms.inlining import COMPUTE_OPS, formulas_of
 from layline.transforms.scatters import scatter_formula
 
 _CYCLES_PER_PART = 12_000  # Below this, waking a thread and moving its data cost too much.
-_MAX_PARTS = 256
+_LEAST_PART_BYTES = 4096  # The cycles of a tiny example are mostly overhead.
 
 
 class Plan(NamedTuple):
     schedule: Schedule
     cycles: float
     """On one core."""
-    parts: int
+    is_divisible: bool = True
+    """Whether threads can share it."""
 
 
 class Planner:
@@ -77,21 +79,21 @@ class Planner:
 
     def plan(self, layouts: Mapping[SSAValue, Layout]) -> Plan:
         if self.attention and (found := plan_attention(self.place(self.attention, layouts))):
-            return _plan(*found)
+            return Plan(*found)
         if self.triangle and (found := self.triangle.plan(self.place(self.formulas[0], layouts))):
-            return _plan(*found)
+            return Plan(*found)
         *earlier, last = (self.place(formula, layouts) for formula in self.exact)
         product = None if earlier else plan_product(last)
         if product:
             product = staged_if_faster(last, *product)
         if product and product[1] < 2 * _ideal_cycles(last):
-            return _plan(*product)
+            return Plan(*product)
         schedule, cycles = plan_loops(last)
         if product and product[1] <= cycles:
-            return _plan(*product)
+            return Plan(*product)
         if earlier or schedule.parallel_loop is None:
-            return Plan(schedule, cycles + sum(plan_loops(placed)[1] for placed in earlier), 1)
-        return _plan(schedule, cycles)
+            return Plan(schedule, cycles + sum(plan_loops(placed)[1] for placed in earlier), False)
+        return Plan(schedule, cycles)
 
 
 def _ideal_cycles(placed: Placed) -> float:
@@ -101,12 +103,13 @@ def _ideal_cycles(placed: Placed) -> float:
     return work / (machine.vector_bytes // 4 * machine.fma_units)
 
 
-def _plan(schedule: Schedule, cycles: float) -> Plan:
-    return Plan(schedule, cycles, parts_for(cycles))
-
-
 def parts_for(cycles: float) -> int:
-    return max(1, min(_MAX_PARTS, int(cycles // _CYCLES_PER_PART)))
+    return max(1, min(MAX_PARTS, int(cycles // _CYCLES_PER_PART)))
+
+
+def part_bytes_for(cycles: float, size: int) -> int:
+    """How many bytes are worth a thread, if `size` of them take `cycles`."""
+    return max(_LEAST_PART_BYTES, min(MAX_SETTING, ceil(size * _CYCLES_PER_PART / max(cycles, 1))))
 
 
 def compute_op(kernel: Operation) -> Operation:

@@ -14,6 +14,7 @@ It returns 0, or 1 + an index into `HostFunction.failures`.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import reduce
 from math import prod
 from typing import NamedTuple, cast
 
@@ -27,6 +28,7 @@ from layline.dialects import memory
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import has_dtype
 from layline.dialects.memory.buffers import requests_of, static_bytes, verify_contiguous
+from layline.targets.cpu.dialect import KernelOp
 from layline.targets.cpu.llvm import arithmetic
 from layline.targets.cpu.llvm.builder import Builder, Index
 from layline.targets.cpu.llvm.types import (
@@ -281,7 +283,7 @@ class _Emitter:
             status = b.call_named(kernel.symbol, I32, [self.slots, 0, 1])
         else:
             b.declare(kernel.symbol, I32, [PTR, I64, I64])
-            parts = b.min(b.read(self.settings, Setting.THREADS, I64), kernel.max_parts)
+            parts = b.min(b.read(self.settings, Setting.THREADS, I64), self.parts(op))
             cores = b.read(self.settings, Setting.CORES, I64)
             operands = [b.function_pointer(kernel.symbol), self.slots, parts, cores]
             status = b.call_named(RUN_PARTS, I32, operands)
@@ -295,6 +297,16 @@ class _Emitter:
             # The ops of a shared kernel carry the locations of only one of its launches.
             shared = kernel.launches > 1
             self.host.failures += [f._replace(op=op) if shared else f for f in kernel.failures]
+
+    def parts(self, op: memory.LaunchOp) -> Index:
+        """The most threads that are worth waking at this call's sizes."""
+        b, callee = self.b, op.callee()
+        most = self.kernels[callee].max_parts
+        if not isinstance(callee, KernelOp) or not callee.part_bytes:
+            return most
+        sizes = [self.buffers[operand].size for operand in op.operands if operand in self.buffers]
+        dynamic = reduce(b.add, (size for size in sizes if not isinstance(size, int)), 0)
+        return b.min(b.max(b.udiv(dynamic, callee.part_bytes), callee.parts), most)
 
     def finish(self, op: func.ReturnOp) -> None:
         b, slot, taken = self.b, 0, set[int]()
