@@ -22,6 +22,12 @@ def _reducer(ufunc: np.ufunc, view: Callable[[np.ndarray], np.ndarray]) -> _Redu
     return reduce
 
 
+def _sum(x: np.ndarray, axes: Axes) -> np.ndarray:
+    """In f64, because NumPy keeps one running sum along any axis but the last."""
+    wide = widen(x)
+    return wide.sum(axes, np.float64, keepdims=True).astype(wide.dtype)
+
+
 def _extremum(ufunc: np.ufunc, preferred_zero: float) -> _Reducer:
     def reduce(x: np.ndarray, axes: Axes) -> np.ndarray:
         result = _reducer(ufunc, widen)(x, axes)
@@ -35,7 +41,7 @@ def _extremum(ufunc: np.ufunc, preferred_zero: float) -> _Reducer:
 
 
 REDUCERS: dict[str, _Reducer] = {
-    "arith.addf": _reducer(np.add, widen),
+    "arith.addf": _sum,
     "arith.addi": _reducer(np.add, signed),
     "arith.andi": _reducer(np.bitwise_and, signed),
     "arith.maximumf": _extremum(np.maximum, 0.0),

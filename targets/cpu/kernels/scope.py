@@ -34,6 +34,7 @@ from layline.transforms.indexing import Affine
 
 _UNROLLED_SIZE = 48  # Expressions: enough for a 3x3 window of multiply-adds.
 _FOLD_REGISTERS = 4  # Independent running values, to hide the latency of combining.
+_SUM_BLOCK = 1024  # Terms in one running sum, whose rounding error grows with their number.
 
 
 class Lanes(NamedTuple):
@@ -297,14 +298,39 @@ class Scope:
             sizes = [placed.formula.static_extent(loop) or inf for loop in remaining]
             if across is None and prod(sizes) * body_size <= _UNROLLED_SIZE:
                 return reduce(lambda sums, counter: step(counter, sums), range(size), totals)
-            with self.b.loop(0, size, 1, totals) as trip:
-                trip.carried = step(trip.index, trip.carried)
-            return trip.carried
+
+            def run(start: Index, length: Index, totals: list[Value]) -> list[Value]:
+                with self.b.loop(start, self.b.add(start, length), 1, totals) as trip:
+                    trip.carried = step(trip.index, trip.carried)
+                return trip.carried
+
+            block = int(max(1, _SUM_BLOCK // prod(sizes[1:])))
+            return self._in_blocks(fold, size, block, totals, run)
 
         results = nest(outer, loops, [outer.spread(init) for init in inits])
         for position, result in enumerate(results):
             self.known[Fold(fold.loops, fold.inits, fold.updates, position)] = result
         return results[fold.result]
+
+    def _in_blocks(
+        self,
+        fold: Fold,
+        size: Index,
+        block: int,
+        totals: list[Value],
+        run: Callable[[Index, Index, list[Value]], list[Value]],
+    ) -> list[Value]:
+        """Folds `size` trips with `run(start, length, totals)`. A long sum of floats adds up the
+        sums of its blocks, which rounds far less."""
+        b, combiner = self.b, fold.combiner()
+        if not combiner or combiner[0] != "arith.addf" or (isinstance(size, int) and size <= block):
+            return run(0, size, totals)
+        zero = b.splat(constant(-0.0, fold.type), lanes_of(totals[0]))
+        with b.loop(0, size, block, totals) as trip:
+            part = run(trip.index, b.min(b.sub(size, trip.index), block), [zero])
+            types = [fold.type] * 2
+            trip.carried = [arithmetic.apply(b, combiner[0], trip.carried + part, types, fold.type)]
+        return trip.carried
 
     def _update(self, fold: Fold, totals: list[Value]) -> list[Value]:
         scope = self.inside({}, known={fold.carried(n): total for n, total in enumerate(totals)})
@@ -324,11 +350,15 @@ class Scope:
             combined = combine(partial[0], scope.spread(scope.value(term)))
             return [combined if scope.mask is None else b.select(scope.mask, combined, partial[0])]
 
-        def finish(partial: list[Value]) -> None:
-            nonlocal total
-            total = combine(total, self.reduce_lanes(partial[0], combine))
+        def run(first: Index, length: Index, totals: list[Value]) -> list[Value]:
+            results = list(totals)
 
-        span = (0, self.frame.size(self.placed.formula, loop))
+            def finish(partial: list[Value]) -> None:
+                results[0] = combine(results[0], self.reduce_lanes(partial[0], combine))
+
+            self.sweep(loop, (first, length), width, step, lambda n: [b.splat(start, n)], finish)
+            return results
+
+        size = self.frame.size(self.placed.formula, loop)
         width = lanes_for(self.placed, loop, _FOLD_REGISTERS)
-        self.sweep(loop, span, width, step, lambda count: [b.splat(start, count)], finish)
-        return total
+        return self._in_blocks(fold, size, _SUM_BLOCK * width, [total], run)[0]

@@ -135,3 +135,17 @@ def test_a_schedule_that_does_not_suit_is_refused(machine_names):
     lowered = to_text(apply_passes(matmul(8, 32), f"layline-to-cpu{{machine={machine_names[0]}}}"))
     with pytest.raises(layline.LaylineError, match="does not suit its body"):
         layline.compile(lowered.replace("column_loop = 1", "column_loop = 5"))
+
+
+@pytest.mark.parametrize("axes", [(0,), (0, 1)])
+def test_a_long_sum_stays_accurate(axes):
+    result = "tensor<3xf32>" if axes == (0,) else "tensor<f32>"
+    model = layline.compile(f"""func.func @main(%x: tensor<?x3xf32>) -> {result} {{
+      %zero = arith.constant dense<0.0> : {result}
+      %r = linalg.reduce {{ arith.addf }} ins(%x : tensor<?x3xf32>) outs(%zero : {result})
+        dimensions = {list(axes)}
+      return %r : {result}
+    }}""")
+    for rows in (0, 5, 1025, 1_000_003):
+        x = np.full((rows, 3), 0.1, np.float32)
+        np.testing.assert_allclose(model(x), x.sum(axes, np.float64), rtol=3e-5)
