@@ -89,6 +89,8 @@ _ARITHMETIC: dict[str, Function] = {
     "fmod prims.fmod": lambda x, y: x.binary("rem", y),
     "maximum max.other clamp_min prims.maximum": Scalar.maximum,
     "minimum min.other clamp_max prims.minimum": Scalar.minimum,
+    "fmax prims.fmax": lambda x, y: x.call("arith.maxnumf", y) if x.is_float else x.maximum(y),
+    "fmin prims.fmin": lambda x, y: x.call("arith.minnumf", y) if x.is_float else x.minimum(y),
     "sign sgn prims.sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "bitwise_and __and__ __iand__ prims.bitwise_and": operator.and_,
     "bitwise_or __or__ __ior__ prims.bitwise_or": operator.or_,
@@ -113,6 +115,9 @@ _TESTS: dict[str, Function] = {
         f"{relation} prims.{relation}": lambda x, y, relation=relation: x.compare(relation, y)
         for relation in ("eq", "ne", "lt", "le", "gt", "ge")
     },
+    "signbit prims.signbit": lambda x: (
+        (x.like(1).call("math.copysign", x) if x.is_float else x) < 0
+    ),
     "isnan": Scalar.is_nan,
     "isinf": lambda x: abs(x.to(torch.float64)).equals(math.inf),
     "isfinite prims.isfinite": lambda x: abs(x.to(torch.float64)) < math.inf,

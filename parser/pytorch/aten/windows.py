@@ -226,12 +226,19 @@ def _adaptive_average_pool(rank: int, b: Builder, x: Tensor, _: Any) -> Tensor:
     if all(is_static(old, new) and old % new == 0 for old, new in pairs):
         return _average_pool(rank, b, x, [old // new for old, new in pairs], [], [0], False, True)
     for axis in range(x.rank)[-rank:]:
-        x = _uneven_average(b, x, axis, shape[axis])
+        x = _uneven_pool(b, "add", x, axis, shape[axis])
     return b.convert(x, dtype)
 
 
-def _uneven_average(b: Builder, x: Tensor, axis: int, count: Size) -> Tensor:
-    """Averages `count` windows of an axis, which may overlap and differ in size."""
+def _adaptive_max_pool(rank: int, b: Builder, x: Tensor, _: Any) -> list[Tensor | None]:
+    shape, dtype = b.result
+    for axis in range(x.rank)[-rank:]:
+        x = _uneven_pool(b, "max", x, axis, shape[axis])
+    return [b.convert(x, dtype), None]
+
+
+def _uneven_pool(b: Builder, kind: str, x: Tensor, axis: int, count: Size) -> Tensor:
+    """The average or maximum of `count` windows of an axis, which may overlap and differ in size."""
     dtype, size = working_dtype(x.dtype), x.shape[axis]
 
     def step(at: Body, total: Scalar) -> Scalar:
@@ -239,11 +246,14 @@ def _uneven_average(b: Builder, x: Tensor, axis: int, count: Size) -> Tensor:
         start, end = place * old / new, ((place + 1) * old + new - 1) / new
         index = start + at.position(x.rank)
         where = [index.minimum(old - 1) if n == axis else n for n in range(x.rank)]
-        term = at.gather(x, where).to(dtype) / (end - start).to(dtype)
-        return (index < end).where(total + term, total)
+        term = at.gather(x, where).to(dtype)
+        if kind == "add":
+            term /= (end - start).to(dtype)
+        return (index < end).where(total.binary(kind, term), total)
 
     shape = [count if n == axis else extent for n, extent in enumerate(x.shape)]
-    return b.fold(b.full(shape, 0, dtype), [plain(FloorDiv(size, count)) + 2], step)
+    initial = b.full(shape, identity_of(kind, dtype), dtype)
+    return b.fold(initial, [plain(FloorDiv(size, count)) + 2], step)
 
 
 for _rank in (1, 2, 3):
@@ -251,6 +261,7 @@ for _rank in (1, 2, 3):
     lowers(f"max_pool{_rank}d_with_indices")(
         lambda *arguments, rank=_rank: [_max_pool(rank, *arguments), None]
     )
+    lowers(f"adaptive_max_pool{_rank}d")(partial(_adaptive_max_pool, _rank))
     lowers(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
     lowers(f"adaptive_avg_pool{_rank}d _adaptive_avg_pool{_rank}d")(
         partial(_adaptive_average_pool, _rank)

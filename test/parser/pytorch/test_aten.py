@@ -100,6 +100,13 @@ ROW_CASES = {
         lambda x, y, n: [x.clamp(-1, 0.5), x.clamp(min=y), n.clamp(max=1), x.addcmul(y, x)],
         lambda x, y, n: [x.where(n > 0, y[:, :1]), torch.where(n > 0, 1.0, -math.inf)],
         lambda x, y, n: [SPECIAL.nan_to_num(), SPECIAL.maximum(x), SPECIAL != SPECIAL],
+        lambda x, y, n: [
+            SPECIAL.fmax(x),
+            SPECIAL.fmin(x),
+            n.fmax(-n),
+            SPECIAL.signbit(),
+            n.signbit(),
+        ],
         lambda x, y, n: [x.tril(), x.triu(1), torch.tensor(1.0) // 0.1],
     ],
     "types": [
@@ -229,7 +236,8 @@ IMAGE_CASES = {
         ],
         lambda x, y: [F.avg_pool2d(x, 3, 2, 1, True, pads) for pads in (True, False)],
         lambda x, y: [F.adaptive_avg_pool2d(x, size) for size in (1, (3, 4))],
-        lambda x, y: F.adaptive_avg_pool1d(x[:, :, 0], 3),
+        lambda x, y: [F.adaptive_avg_pool1d(x[:, :, 0], 3), F.adaptive_max_pool1d(x[:, :, 0], 2)],
+        lambda x, y: [F.adaptive_max_pool2d(x, size) for size in (1, (3, 4))],
     ],
     "image_norms": [
         lambda x, y: F.batch_norm(x, W[0, :4], W[1, :4].abs(), W[2, :4], W[3, :4]),
