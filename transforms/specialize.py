@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
@@ -90,7 +90,9 @@ def _retype(value: SSAValue, shape: tuple[int, ...], place: InsertPoint) -> None
     static = TensorType(declared.element_type, shape, declared.encoding)
     fixed = Rewriter.replace_value_with_new_type(value, static)
     cast = tensor.CastOp(fixed, declared)
-    cast.location = fixed.location if isinstance(fixed, BlockArgument) else fixed.owner.location
+    origin = fixed.op if isinstance(fixed, OpResult) else fixed
+    assert isinstance(origin, Operation | BlockArgument)
+    cast.location = origin.location
     Rewriter.insert_op(cast, place)
     fixed.replace_uses_with_if(cast.dest, lambda use: use.operation is not cast)
 

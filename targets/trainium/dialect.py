@@ -151,7 +151,7 @@ class NextTileOp(IRDLOperation):
 
 
 class InstructionOp(IRDLOperation):
-    """One instruction of one engine. docs/trainium.md lists them all.
+    """One instruction of one engine. Each is written in this form:
 
         trainium.activation <mulf, exp> ins(%x[0](128, 512 by 1), 0.5 : f32)
             outs(%y[512 * %i](128, 512 by 1)) wait(3, 7 lag 1) signal 8
@@ -260,9 +260,31 @@ def described(value: SSAValue, known: dict[SSAValue, Any]) -> Buffer | Variable:
     return known[value]
 
 
+_MANUAL = {
+    "dma_copy": "Copies a tile from HBM to SBUF or back. It may convert between float types.",
+    "dma_transpose": "Loads a tile whose first axis is contiguous, or transposes one within SBUF.",
+    "dma_indirect": "Gathers or scatters. `with` has an extent and a stride for each index tile.",
+    "matmul": "Stationary [K, M] times moving [K, N]. It adds to PSUM if `with` is not zero.",
+    "transpose": "Swaps the partition and free axes, on the tensor or the vector engine.",
+    "tensor_copy": "Copies on chip. It may convert between float types.",
+    "tensor_scalar": "Applies one or two steps, whose other operands are one number a partition.",
+    "tensor_tensor": "Applies one step to two tiles.",
+    "scalar_tensor_tensor": "Applies a step with one number a partition, and then one with a tile.",
+    "select": "Applies a step of three operands, such as `select`.",
+    "reciprocal": "Applies the step `reciprocal`.",
+    "activation": "Scales, shifts and applies a function such as `exp`. Each is optional.",
+    "activation_reduce": "An activation whose second result is each partition's sum.",
+    "tensor_reduce": "Reduces the trailing free axes that the result lacks.",
+    "tensor_scan": "An inclusive scan along the last free axis.",
+    "memset": "Fills a tile of SBUF with a number.",
+    "iota": "Fills a tile with indices. `with` has the start, and a step for each axis.",
+    "check": "Stops the program with its message if any element is zero.",
+}
+
+
 def _instruction_op(opcode: str) -> type[InstructionOp]:
     name = "".join(map(str.title, opcode.split("_"))) + "Op"
-    fields = {"name": f"trainium.{opcode}", "__module__": __name__}
+    fields = {"name": f"trainium.{opcode}", "__module__": __name__, "__doc__": _MANUAL[opcode]}
     return irdl_op_definition(type(name, (InstructionOp,), fields))
 
 

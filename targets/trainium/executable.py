@@ -16,9 +16,16 @@ from layline.files import replacing
 from layline.targets.common.signature import Signature
 from layline.targets.trainium.dialect import MACHINE, PREDICTED_CYCLES, SPILLS
 from layline.targets.trainium.machine import load_machine
-from layline.targets.trainium.program import ENGINES, HBM, PSUM, SBUF, instructions_in
+from layline.targets.trainium.program import (
+    ENGINES,
+    HBM,
+    PSUM,
+    SBUF,
+    extents_of_spaces,
+    instructions_in,
+)
 from layline.targets.trainium.rules import BANK_BYTES
-from layline.targets.trainium.simulator.data import Core, extents_of_spaces, pack_constants
+from layline.targets.trainium.simulator.data import Core, pack_constants
 from layline.targets.trainium.simulator.timing import simulate
 from layline.targets.trainium.translation import read_program
 from layline.transforms.assign_layouts import CONVERSIONS

@@ -21,6 +21,7 @@ from layline.dialects.layout import (
     layout_of,
     pad_is_view,
 )
+from layline.dialects.memory.liveness import name_of
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import Weight, constant_of
 from layline.targets.trainium.kernels import (
@@ -129,8 +130,8 @@ class Graph:
             raise error_at(ops[-1], "results must be row-major")
 
     def _allocate(self, layout: Layout, shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-        buffers = (new_buffer(each, shape, dtype) for each in (layout, _in_hbm(layout)))
-        return Tensor(Storage(*buffers), layout, shape, dtype)
+        buffer, in_hbm = (new_buffer(each, shape, dtype) for each in (layout, _in_hbm(layout)))
+        return Tensor(Storage(buffer, in_hbm), layout, shape, dtype)
 
     def _new(self, value: SSAValue) -> Tensor:
         shape = shape_or_scalar(value)
@@ -259,7 +260,8 @@ class Graph:
                     raise OpaqueOpError(op)
                 values = read_op(op, operands)
             except OpaqueOpError:
-                raise error_at(op, f"the trainium target cannot compile {op.name}") from None
+                cause = f"the trainium target cannot compile {name_of(op)}"
+                raise error_at(op, cause) from None
         for result in results:
             self._new(result)
         stores = tuple(Store(r, (), value) for r, value in zip(results, values, strict=True))

@@ -14,7 +14,7 @@ from layline.targets.trainium.program import (
     Buffer,
     Instruction,
     Program,
-    Rotation,
+    buffers_of,
     executed_count,
     instructions_in,
     unrolled,
@@ -36,15 +36,6 @@ def executed(program: Program, values: dict[Any, Any]) -> Iterator[Instruction]:
         cause = f"the program would run more than {MOST_INSTRUCTIONS:,} instructions"
         raise error_at(origin, f"this op is too large: {cause}")
     return unrolled(program.body, values)
-
-
-def buffers_of(program: Program) -> list[Buffer]:
-    tiles = (tile for op in instructions_in(program.body) for tile in (*op.results, *op.reads))
-    found = dict.fromkeys(buffer for buffer, _ in program.results)
-    for tile in tiles:
-        own = tile.buffer.buffers if isinstance(tile.buffer, Rotation) else [tile.buffer]
-        found.update(dict.fromkeys(own))
-    return list(found)
 
 
 class _History:

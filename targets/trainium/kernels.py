@@ -98,11 +98,10 @@ class Kernel:
         for tiler in self.tilers[-1:]:
             for role in tiler.roles:
                 if plan := tiler.first(role, stored, self.machine.sbuf_bytes):
-                    dims = {
-                        v: min(d)
-                        for v, d in plan.wanted.items()
-                        if d & {None} == set() and len(d) == 1
-                    }
+                    sole = (
+                        (v, dim) for v, own in plan.wanted.items() if len(own) == 1 for dim in own
+                    )
+                    dims = {value: dim for value, dim in sole if dim is not None}
                     found.append(Preference(role, plan.cycles, dims))
         limit = _HOPELESS * min((each.cycles for each in found), default=0)
         return [each for each in found if each.cycles <= limit or not self.tilers[-1].formula.folds]

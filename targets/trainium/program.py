@@ -251,3 +251,21 @@ class Program:
     arguments: list[Buffer]
     results: list[tuple[Buffer, tuple[int, ...]]]
     body: list[Item]
+
+
+def buffers_of(program: Program) -> list[Buffer]:
+    tiles = (tile for op in instructions_in(program.body) for tile in (*op.results, *op.reads))
+    found = dict.fromkeys(buffer for buffer, _ in program.results)
+    for tile in tiles:
+        own = tile.buffer.buffers if isinstance(tile.buffer, Rotation) else [tile.buffer]
+        found.update(dict.fromkeys(own))
+    return list(found)
+
+
+def extents_of_spaces(program: Program) -> dict[str, int]:
+    """The bytes in use: of HBM for temporaries and results, and of each on-chip partition."""
+    ends: dict[str, int] = dict.fromkeys((HBM, SBUF, PSUM), 0)
+    for buffer in buffers_of(program):
+        if buffer.address is not None:
+            ends[buffer.space] = max(ends[buffer.space], buffer.address + buffer.nbytes)
+    return ends

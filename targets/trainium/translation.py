@@ -48,6 +48,8 @@ from layline.targets.trainium.program import (
     Loop,
     Program,
     Rotation,
+    buffers_of,
+    extents_of_spaces,
     instructions_in,
 )
 from layline.targets.trainium.rules import BANK_BYTES, OPCODES
@@ -84,16 +86,11 @@ class _Writer:
         self._pending: list[Operation] = []
         """The buffers that the current top-level op is the first to use."""
         tiles = (t for op in instructions_in(program.body) for t in (*op.results, *op.reads))
-        used = [tile.buffer for tile in tiles] + [buffer for buffer, _ in program.results]
-        self._used = set(used)
-        ends = dict.fromkeys((HBM, SBUF, PSUM), -1)
-        for each in used:
-            for buffer in each.buffers if isinstance(each, Rotation) else [each]:
-                if buffer.address is not None:
-                    ends[buffer.space] = max(ends[buffer.space], buffer.address + buffer.nbytes)
+        self._used = {tile.buffer for tile in tiles}
+        spaces = {buffer.space for buffer in buffers_of(program) if buffer.address is not None}
         self._arenas: dict[str, SSAValue] = {}
-        for space, end in ends.items():
-            if end >= 0:
+        for space, end in extents_of_spaces(program).items():
+            if space in spaces:
                 name = DEFAULT_SPACE if space == HBM else space
                 block.add_op(arena := memory.ArenaOp(end, _ALIGNMENTS[space], name))
                 arena.arena.name_hint, self._arenas[space] = space, arena.arena

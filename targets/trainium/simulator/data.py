@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from layline.targets.trainium.hazards import Hazards, buffers_of, executed
+from layline.targets.trainium.hazards import Hazards, executed
 from layline.targets.trainium.program import (
     HBM,
-    PSUM,
-    SBUF,
     Buffer,
     Immediate,
     Instruction,
     Pattern,
     Program,
+    buffers_of,
+    extents_of_spaces,
     value_of,
 )
 from layline.targets.trainium.rules import PARTITIONS
@@ -30,15 +30,6 @@ Constants = dict[Buffer, np.ndarray]
 def pack_constants(program: Program) -> Constants:
     held = ((buffer, buffer.contents) for buffer in buffers_of(program))
     return {buffer: own.layout.pack(own.weight.array()) for buffer, own in held if own}
-
-
-def extents_of_spaces(program: Program) -> dict[str, int]:
-    """The bytes in use: of HBM for temporaries and results, and of each on-chip partition."""
-    ends = dict.fromkeys((HBM, SBUF, PSUM), 0)
-    for buffer in buffers_of(program):
-        if buffer.address is not None:
-            ends[buffer.space] = max(ends[buffer.space], buffer.address + buffer.nbytes)
-    return ends
 
 
 class Core:

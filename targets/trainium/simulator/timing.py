@@ -82,7 +82,7 @@ class Timeline:
 
     def statistics(self) -> dict[str, float]:
         events = [event for stream in self.streams for event in stream]
-        busy = dict.fromkeys(("tensor", "vector", "scalar", "gpsimd", "dma"), 0.0)
+        busy: dict[str, float] = dict.fromkeys(("tensor", "vector", "scalar", "gpsimd", "dma"), 0.0)
         for event in events:
             busy["dma" if event.timing.port == HBM else event.op.engine] += event.timing.busy
         return {

@@ -13,6 +13,7 @@ from layline.targets.trainium.program import PSUM, SBUF, Buffer, Item, Rotation
 from layline.targets.trainium.rules import BANK_ELEMENTS, FREE_AXES, PARTITIONS
 from layline.targets.trainium.tiler.analysis import Analysis
 from layline.targets.trainium.tiler.emitter import Emitter
+from layline.targets.trainium.tiler.folds import FoldEmitter
 from layline.targets.trainium.tiler.moves import WAYS, Mover
 from layline.targets.trainium.tiler.views import (
     SINGLE,
@@ -225,7 +226,7 @@ class Tiler:
         blocks, tiles, order = self._steps(tiling, stored)
         widths = self._widths(stored)
         mover = Mover(self.machine, widths, tiling.way, size.buffers, size.fold)
-        emitter = Emitter(self.analysis, stored, mover, order, depth, size.fold)
+        emitter = FoldEmitter(self.analysis, stored, mover, order, depth, size.fold)
         root = Scope({loop: Range.whole(n) for loop, n in self.analysis.extents.items()})
         mover.innermost = blocks[-1][0] if blocks and tiling.is_lean else None
         if tiling.lanes == 1:
