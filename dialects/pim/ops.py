@@ -21,7 +21,7 @@ from xdsl.printer import Printer
 from xdsl.traits import HasParent, IsTerminator, NoTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
-from layline.dialects.pim.steps import Group, Instruction, Program, Step
+from layline.dialects.pim.steps import Control, Group, Instruction, Program, Step
 
 MACHINE = "pim.machine"
 """The module attribute that names the machine."""
@@ -96,6 +96,8 @@ class LaunchOp(IRDLOperation):
 
 @irdl_op_definition
 class YieldOp(IRDLOperation):
+    """Gives a launch the result of its op."""
+
     name = "pim.yield"
     value = operand_def(TensorType)
     traits = traits_def(IsTerminator(), Pure(), HasParent(LaunchOp))
@@ -164,8 +166,12 @@ class StepOp(IRDLOperation):
             raise VerifyException("a step's fields cannot be negative")
 
 
-def step_ops(dialect: str, **steps: type[Step]) -> list[type[StepOp]]:
-    """An op for each keyword, with the fields of its step."""
+def step_ops(dialect: str, **steps: type[Step] | str) -> list[type[StepOp]]:
+    """An op for each keyword: with the fields of a step, or else as a `Control` described so."""
+    described = (
+        (name, Control, step) if isinstance(step, str) else (name, step, step.__doc__)
+        for name, step in steps.items()
+    )
     return [
         irdl_op_definition(
             type(
@@ -175,10 +181,10 @@ def step_ops(dialect: str, **steps: type[Step]) -> list[type[StepOp]]:
                     "name": f"{dialect}.{name}",
                     "__annotations__": {"STEP": ClassVar[type]},
                     "STEP": step,
-                    "__doc__": step.__doc__,
+                    "__doc__": description,
                     **{field: prop_def(IntegerAttr[I64]) for field in step._fields},
                 },
             )
         )
-        for name, step in steps.items()
+        for name, step, description in described
     ]

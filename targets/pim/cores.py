@@ -7,9 +7,9 @@ that share the batch, the outputs and the depth, and then the cores that do. Eac
 from collections.abc import Callable, Sequence
 from math import prod
 
-import ml_dtypes
 import numpy as np
 
+from layline.dialects.element_types import smallest_normal
 from layline.dialects.pim.steps import (
     Apply,
     Clear,
@@ -241,5 +241,6 @@ def run_elementwise(
 
 def is_in_range(array: np.ndarray, dtype: np.dtype) -> bool:
     """Whether the format holds the largest value at its full precision."""
-    largest, limits = float(largest_finite(array)), ml_dtypes.finfo(dtype)
-    return largest == 0 or float(limits.smallest_normal) <= largest <= float(limits.max)
+    largest = largest_finite(array)
+    is_held = largest >= smallest_normal(dtype) and np.isfinite(largest.astype(dtype))
+    return bool(is_held or largest == 0)

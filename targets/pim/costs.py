@@ -29,11 +29,15 @@ _FEW_VECTORS = 16
 
 
 class _HostOffer(Offer):
-    def __init__(self, cycles: float) -> None:
-        self._host = Candidate({}, cycles, rank=1)
+    def __init__(self, op: Operation, host: HostOps) -> None:
+        self._op, self._host = op, Candidate({}, host.cost(op).cycles, rank=1)
 
     def candidates(self, domains: Domains) -> Iterable[Candidate]:
-        return [self._host]
+        """The host stores a result in any order, and within any halo, at the same cost."""
+        yield self._host
+        for result in self._op.results:
+            others = (layout for layout in domains.get(result, ())[1:] if layout.space != SPACE)
+            yield from (self._host._replace(layouts={result: layout}) for layout in others)
 
 
 class _MemoryOffer(_HostOffer):
@@ -41,7 +45,7 @@ class _MemoryOffer(_HostOffer):
 
     def __init__(self, machine: Machine, sized: SizedMatch, host: HostOps) -> None:
         op, self._tensors = sized.match.op, sized.match.tensors
-        super().__init__(host.cost(op).cycles)
+        super().__init__(op, host)
         kernel = sized.kernel
         if SEGMENTED in op.attributes and sized.match.is_dynamic:
             sequences, tokens = sized.extents[-1], kernel.products[0].sizes[OUTPUTS]
@@ -89,7 +93,7 @@ class _MemoryOffer(_HostOffer):
         return filter(None, (self._sized.plan_of(self._task, each) for each in choices))
 
     def candidates(self, domains: Domains) -> Iterable[Candidate]:
-        yield self._host
+        yield from super().candidates(domains)
         inits = {result: init for init, result in tied_inits(self._sized.match.op)}
         if any(inits.get(tensor) in domains for tensor in self._tensors):
             return
@@ -112,7 +116,7 @@ class PimCosts(LayoutCosts):
             sized = found.sized(sizes.shape, strict=False)
             if all(sized.extents) and supports(self._machine, sized.kernel):
                 return _MemoryOffer(self._machine, sized, host)
-        return _HostOffer(host.cost(op).cycles)
+        return _HostOffer(op, host)
 
     def conversion(
         self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout

@@ -3,17 +3,23 @@
 from xdsl.ir import Dialect
 
 from layline.dialects.pim import STEP_OPS, step_ops
-from layline.dialects.pim.steps import Apply, Clear, Control, Mac, Read, Softmax, Store, Write
+from layline.dialects.pim.steps import Apply, Clear, Mac, Read, Softmax, Store, Write
 
 _ATTACC = step_ops(
-    "attacc", wr_gb=Write, mv_gb=Write, mac_ab=Mac, mv_sb=Read, sfm=Softmax, barrier=Control
+    "attacc",
+    wr_gb=Write,
+    mv_gb=Write,
+    mac_ab=Mac,
+    mv_sb=Read,
+    sfm=Softmax,
+    barrier="Holds back later commands until earlier ones are issued.",
 )
 _AIM = step_ops("aim", wr_gb=Write, wr_bias=Clear, mac_abk=Mac, rd_mac=Read, host_softmax=Softmax)
 _HBM_PIM = step_ops(
     "hbm_pim",
-    all_bank_mode=Control,
-    single_bank_mode=Control,
-    load_program=Control,
+    all_bank_mode="Makes each column command reach every core.",
+    single_bank_mode="Makes each column command reach one bank, or its core's registers.",
+    load_program="Broadcasts the instructions that column commands then step through.",
     broadcast=Write,
     write_each=Write,
     zero=Clear,

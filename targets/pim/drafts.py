@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from itertools import groupby, product
+from itertools import groupby, islice, product
 from math import inf, prod
 from operator import itemgetter, le
 
@@ -28,6 +28,8 @@ from layline.targets.pim.tiling import (
     ceil_div,
     work,
 )
+
+_RIVALS = 4
 
 Family = Sequence[Sequence[Draft]]
 """Drafts for each product, any choice of which makes a plan."""
@@ -137,7 +139,10 @@ def _burdens(task: Task, tiling: Tiling) -> tuple[float, ...]:
 def _undominated(
     task: Task, drafts: Sequence[tuple[int, Draft]], most_work: Callable[[], float]
 ) -> Iterator[Tiling]:
-    """Drops a draft if one with equal or less work has no greater burden of any kind."""
+    """Drops a draft that equals another in work and burdens, or that several others beat.
+
+    One that is beaten by only a few may still win, by the controller's order or a refresh.
+    """
     kept: list[tuple[float, ...]] = []
     for amount, equals in groupby(drafts, itemgetter(0)):
         if amount > most_work():
@@ -145,8 +150,10 @@ def _undominated(
         tilings = (Tiling(task.machine, task.kernel.products[0], draft) for _, draft in equals)
         burdened = ((_burdens(task, each), each) for each in tilings if fits(task, [each]))
         for burdens, tiling in sorted(burdened, key=itemgetter(0)):
-            if not any(all(map(le, other, burdens)) for other in kept):
-                kept.append(burdens)
+            own = (amount, *burdens)
+            better = (other for other in kept if all(map(le, other, own)))
+            if own not in kept and len(list(islice(better, _RIVALS))) < _RIVALS:
+                kept.append(own)
                 yield tiling
 
 

@@ -14,10 +14,11 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import ConvertOp, Layout, layout_of
 from layline.dialects.pim import LaunchOp
+from layline.dialects.ragged import LookupOp, MapOp
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
 from layline.targets.common.stored import logical_signature
-from layline.targets.pim.banks import Banks
+from layline.targets.pim.banks import Banks, Extent
 from layline.targets.pim.estimates import Task, merge_cost
 from layline.targets.pim.host import (
     Cost,
@@ -26,11 +27,11 @@ from layline.targets.pim.host import (
     time_transfer,
     transfer_stream,
 )
-from layline.targets.pim.host_ops import HostOps, viewed
+from layline.targets.pim.host_ops import CallSizes, HostOps, viewed
 from layline.targets.pim.kinds import kind_of
 from layline.targets.pim.launches import Launch
 from layline.targets.pim.loops import build_program
-from layline.targets.pim.machine import Machine
+from layline.targets.pim.machine import BURST_BYTES, Machine
 from layline.targets.pim.matching import SizedMatch, in_banks, spread_later
 from layline.targets.pim.passes import match_of, static_kind
 from layline.targets.pim.tiling import Footprint, Plan
@@ -40,8 +41,7 @@ from layline.transforms.evaluator import Frame
 from layline.transforms.evaluator.interpreter import format_shape, require_support
 from layline.transforms.kernels import outside_values
 from layline.transforms.target import Executable, Options
-from layline.transforms.timeline import Span, Timeline
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.timeline import Placement, Span, Timeline
 
 _DEVICE, _TRANSFER, _HOST = "device", "transfer", "host"
 
@@ -61,7 +61,7 @@ def _place_residents(function: FuncOp, machine: Machine) -> Banks:
 
 
 def _needed_for_timing(function: FuncOp) -> set[Operation]:
-    """The ops that compute scalars, or the masks from which lengths come."""
+    """The ops that compute scalars, or the masks and tables from which lengths come."""
     needed, wanted = set[Operation](), set[SSAValue]()
     for op in reversed(function.body.block.ops):
         if op is function.body.block.last_op:
@@ -69,6 +69,8 @@ def _needed_for_timing(function: FuncOp) -> set[Operation]:
         if not any(map(is_tensor, op.results)) or not wanted.isdisjoint(op.results):
             needed.add(op)
             wanted.update(() if isinstance(op, tensor.DimOp) else outside_values(op))
+        elif isinstance(op, MapOp):
+            wanted.update(each.table for each in op.body.ops if isinstance(each, LookupOp))
         elif isinstance(op, LaunchOp) and isinstance(op.computation, nn.AttentionOp):
             wanted.update(set(outside_values(op)).difference(op.computation.operands[:3]))
     return needed
@@ -79,15 +81,15 @@ class _Call:
 
     def __init__(self, function: FuncOp, machine: Machine, arguments: Sequence[np.ndarray]) -> None:
         self._function, self._machine = function, machine
-        self._frame = Frame(dict(zip(function.args, arguments, strict=True)))
-        shapes = (f"arg{n}={format_shape(x.shape)}" for n, x in enumerate(arguments) if x.ndim)
-        self._sizes = TypicalSizes(function, shapes)
+        values = dict[SSAValue, np.ndarray](zip(function.args, arguments, strict=True))
+        self._frame, self._sizes = Frame(values), CallSizes(function, values)
         self._host = HostOps(machine, self._sizes)
         self._banks = _place_residents(function, machine)
         self._chosen: dict[SSAValue, Layout] = {}
         """The distributions that were left until run time."""
         self.streams: list[Callable[[], np.ndarray]] = []
         self.spans: list[Span] = []
+        self._held: dict[tuple[SSAValue, Extent], tuple[float, float]] = {}
         self._figures = Counter[str]()
 
     def statistics(self) -> dict[str, float]:
@@ -104,10 +106,21 @@ class _Call:
             "pim_ops": figures["launches"],
         }
 
+    def placements(self) -> list[Placement]:
+        size, found = self._machine.columns * BURST_BYTES, list[Placement]()
+        for (value, (row, rows, _)), times in self._held.items():
+            op = next((use.operation for use in value.uses), None)
+            if isinstance(value, OpResult) and not _is_resident(value):
+                op = value.op
+            found.append(Placement("each bank", op, row * size, rows * size, *times))
+        return found
+
     def _spend(self, part: str, op: Operation, cost: Cost, predicted: float | None = None) -> None:
         if cost.cycles:
             start = sum(self._figures[each] for each in (_DEVICE, _TRANSFER, _HOST))
             self.spans.append(Span(part, op, start, cost.cycles))
+            for held in self._banks.extents.items():
+                self._held[held] = self._held.get(held, (start,))[0], start + cost.cycles
         predicted = cost.cycles if predicted is None else predicted
         self._figures.update({part: cost.cycles, "energy": cost.energy_nj, "predicted": predicted})
 
@@ -133,7 +146,7 @@ class _Call:
                 if last_user[value] is op and not _is_resident(value):
                     self._banks.extents.pop(value, None)
             for value in uses[op]:
-                if last_user[value] is op:
+                if last_user[value] is op and is_tensor(value):
                     del values[value]
         return [values[value] for value in terminator.operands]
 
@@ -250,7 +263,8 @@ class PimExecutable(Executable):
         return self._statistics
 
     def timeline(self, *arguments: Any) -> Timeline:
-        return Timeline("cycles", self._call(arguments, timing_only=True)[0].spans)
+        call, _ = self._call(arguments, timing_only=True)
+        return Timeline("cycles", call.spans, call.placements())
 
     def working_dtypes(self) -> Sequence[np.dtype]:
         return [self._machine.dtype] if self._launches else []

@@ -17,6 +17,7 @@ from layline.targets.pim.kinds.base import (
 from layline.targets.pim.machine import AIM, BURST_BYTES, Machine
 from layline.targets.pim.tiling import Footprint, ceil_div
 from layline.targets.pim.timing import BANK, Timing, command_numbers, simulate
+from layline.targets.pim.timing.rules import commands_of
 
 
 class Cost(NamedTuple):
@@ -92,17 +93,31 @@ def time_transfer(machine: Machine, footprint: Footprint, command: str) -> Timin
     return simulate_alike(machine, stream, footprint.channels)
 
 
+@cache
+def _write_latency(machine: Machine) -> int:
+    return commands_of(machine)["WR"].latency
+
+
 def predict_transfer(machine: Machine, footprint: Footprint, command: str) -> float:
     t, sets = machine.timing, _bank_order(machine, footprint.cores)
     busy = footprint.bursts * sum(bus_cycles(machine, own) for own in sets)
-    opening, latency = (t["nRCDRD"], t["nCL"]) if command == "RD" else (t["nRCDWR"], 0)
-    visits = len(sets) * ceil_div(footprint.bursts, machine.columns)
-    # A change of row is hidden for as long as the queue holds other requests.
-    queued = min(machine.queue_depth, footprint.bursts * len(sets[0]))
-    hidden = queued * bus_cycles(machine, sets[0]) / len(sets[0])
-    cycles = busy + (visits - 1) * max(0, t["nRP"] + opening - hidden)
+    opening, latency, closing = t["nRCDRD"], t["nCL"] + t["nBL"], t["nRTP"]
+    if command == "WR":
+        opening, latency = t["nRCDWR"], _write_latency(machine)
+        closing = t["nCWL"] + t["nBL"] + t["nWR"]
+    changes = len(sets) * ceil_div(footprint.bursts, machine.columns) - 1
+    if len(sets) * machine.banks_per_core == 1:
+        stall = closing + t["nRP"] + opening - t["nCCDL"]
+    else:  # A change of row is hidden for as long as the queue holds other banks' requests.
+        changes = min(changes, footprint.bursts * footprint.cores // machine.queue_depth)
+        hidden = machine.queue_depth * bus_cycles(machine, sets[0]) / len(sets[0])
+        stall = max(0, t["nRP"] + opening - hidden)
+    cycles = busy + changes * stall
+    # Few bursts in many banks wait for activates: two cycles each, and four to a rank in nFAW.
     per_rank = min(footprint.cores, machine.bank_groups * machine.banks_per_group)
-    cycles = max(cycles, (per_rank - 1) // 4 * t.get("nFAW", 0), per_rank * t["nRRDS"])
+    activating = (per_rank - 1) // 4 * t.get("nFAW", 0) + 2 * len(sets[-1])
+    activating = max(activating, per_rank * t["nRRDS"], 2 * footprint.cores)
+    cycles = max(cycles, activating + (min(footprint.bursts, machine.columns) - 1) * t["nCCDL"])
     if machine.kind == AIM:  # Its decoder takes one access in a cycle, for all the channels.
         cycles = max(cycles, footprint.channels * footprint.cores * footprint.bursts)
     return with_refresh(machine, cycles + opening + latency)

@@ -1,8 +1,9 @@
 """What an op costs on the host. Results stay on chip if they fit, until they are returned."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from math import prod
 
+import numpy as np
 from xdsl.dialects import arith, func, tensor
 from xdsl.dialects.builtin import DenseIntOrFPElementsAttr
 from xdsl.dialects.linalg.ops import GenericOp
@@ -18,6 +19,8 @@ from layline.dialects.weights import constant_of
 from layline.targets.pim.estimates import SOFTMAX_FLOPS
 from layline.targets.pim.host import Cost, host_cost
 from layline.targets.pim.machine import Machine
+from layline.transforms.evaluator import evaluate_op
+from layline.transforms.evaluator.interpreter import format_shape
 from layline.transforms.kernels import outside_values
 from layline.transforms.nests import Nest
 from layline.transforms.typical_sizes import TypicalSizes
@@ -40,6 +43,31 @@ def _is_returned(value: SSAValue) -> bool:
                 return True
             pending += use.operation.results if isinstance(use.operation, VIEWS) else ()
     return False
+
+
+class CallSizes(TypicalSizes):
+    """The sizes in one call, some of which depend on the `values` computed so far."""
+
+    def __init__(self, function: func.FuncOp, values: dict[SSAValue, np.ndarray]) -> None:
+        self.values = values
+        shapes = ((value.index, values[value].shape) for value in function.args)
+        super().__init__(
+            function, (f"arg{n}={format_shape(shape)}" for n, shape in shapes if shape)
+        )
+
+    def _scalar(self, value: SSAValue) -> np.ndarray:
+        return self.values[value] if value in self.values else super()._scalar(value)
+
+    def slices(self, op: MapOp) -> Iterator[None]:
+        """Takes on the sizes of each slice in turn."""
+        for number in range(self(op.count)):
+            self.values[op.index] = np.asarray(number)
+            for inner in op.body.ops:
+                is_scalar = inner.results and not any(map(is_tensor, inner.results))
+                if is_scalar and all(value in self.values for value in inner.operands):
+                    results = evaluate_op(inner, self.values)
+                    self.values.update(zip(inner.results, results, strict=True))
+            yield
 
 
 class HostOps:
@@ -86,8 +114,11 @@ class HostOps:
             )
             flops = outer * keys * (2 * (depth + columns) + SOFTMAX_FLOPS)
             return flops, flops
-        if isinstance(op, MapOp):  # Its slices' sizes are data, so only its traffic is counted.
-            return float("inf"), 0
+        if isinstance(op, MapOp):
+            known = isinstance(sizes := self._sizes, CallSizes)
+            slices = sizes.slices(op) if isinstance(sizes, CallSizes) else [None]
+            flops = sum(self._work(inner)[1] for _ in slices for inner in op.body.ops)
+            return float("inf"), flops * (1 if known else sizes(op.count))
         touched = op.operands[:1] if isinstance(op, tensor.InsertSliceOp) else op.results
         points = sum(prod(self._sizes.shape(v)) if is_tensor(v) else 1 for v in touched)
         return points, points * (SOFTMAX_FLOPS if isinstance(op, nn.RowOp) else 0)

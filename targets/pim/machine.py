@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from layline.targets.common.machine_files import MachineFile
@@ -18,7 +17,7 @@ LANES = 16
 BURST_BYTES = 32
 
 _LEARNED = "+xgboost"
-_FORMATS = {"f16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
+_FORMATS = ("f16", "bf16")
 _COMMON = "nBL nCL nCWL nCCDS nCCDL nRCDRD nRCDWR nRAS nRP nRC nRRDS nRRDL nRTP nWR nWTRS nWTRL"
 _TIMINGS = {
     ATTACC: f"{_COMMON} nFAW nREFI nRFC nCCDAB nCCDSB",
@@ -49,7 +48,7 @@ class Machine:
     """The built-in machine files explain the settings."""
 
     kind: str
-    dtype: np.dtype
+    format: str
     cycle_ns: float
     channels: int
     pseudo_channels: int
@@ -72,6 +71,12 @@ class Machine:
     learned: bool = False
     """Whether XGBoost predicts the time of schedules."""
     name: str = field(default="", compare=False)
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        from layline.dialects.element_types import bfloat16  # Timing a trace needs no xDSL.
+
+        return bfloat16() if self.format == "bf16" else np.dtype(np.float16)
 
     @cached_property
     def timing(self) -> Mapping[str, int]:
@@ -143,7 +148,7 @@ def load_machine(name: str | None) -> Machine:
     halves, stacked = (2, 4) if kind == ATTACC else (1, 1)
     machine = Machine(
         kind=kind,
-        dtype=_FORMATS[number_format],
+        format=number_format,
         cycle_ns=file.number("cycle_ns", 0.001, 1000),
         channels=file.integer("channels", 1, 62 if kind == AIM else 256),
         pseudo_channels=power_of_two("pseudo_channels", 1, stacked),

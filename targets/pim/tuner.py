@@ -17,7 +17,7 @@ from layline.targets.pim.loops import build_program
 from layline.targets.pim.machine import ATTACC, LANES
 from layline.targets.pim.tiling import Plan, Tiling
 
-FINALISTS = 8
+FINALISTS = 12
 _PAIRED = 3
 _MARGIN = 1.15
 """A plan that is predicted to take this many times as long as another is not the better one."""
