@@ -39,7 +39,7 @@ class Family(NamedTuple):
 
 
 _ENCODER = "AutoModel", ("input_ids", "attention_mask")
-_DECODER = "AutoModelForCausalLM", ("input_ids",)
+_DECODER = "AutoModelForCausalLM", ("input_ids", "attention_mask")
 _CLASSIFIER = "AutoModelForImageClassification", ("pixel_values",), (1, 3, 224, 224)
 MODELS = {
     "minilm": Family("sentence-transformers/all-MiniLM-L6-v2", *_ENCODER),
