@@ -25,7 +25,6 @@ class Machine:
     cpu: str
     features: tuple[str, ...]
     """LLVM's names for the instruction set extensions, such as `avx2`."""
-    cores: int
     vector_bytes: int
     vector_registers: int
     fma_units: int
@@ -91,7 +90,6 @@ def host_machine() -> Machine:
         triple=triple,
         cpu=llvm.get_host_cpu_name(),
         features=features,
-        cores=available_cores(),
         **_host_cache_sizes(),
     )
 
@@ -141,7 +139,6 @@ def _read(file: MachineFile) -> Machine:
         triple=file.text("triple"),
         cpu=file.text("cpu"),
         features=tuple(name.removeprefix("+").lower() for name in file.texts("features")),
-        cores=file.integer("cores", 1, 4096),
         vector_bytes=file.integer("vector_bytes", 16, 256),
         vector_registers=file.integer("vector_registers", 8, 128),
         fma_units=file.integer("fma_units", 1, 16),
