@@ -17,6 +17,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 100  # Lines.
 _GAP = re.compile(r"(-?\d{1,19})-(-?\d{1,19})(?:@(\d{1,19}):(\d{1,19}))?")
 _ZERO_FRACTION = re.compile(r"[-+]?\d{1,19}[.,]00?")  # Not 1.000, which may be a thousand.
+_NUMBERS_IN_A_ROW = re.compile(r"\d\W\d|\d\W+\d+\W+\d")
 
 
 class _RowError(Exception):
@@ -72,7 +73,8 @@ class _Columns:
             if name in self.index and names.count(name) > 1:
                 raise _RowError(f"two columns give the {name}")
             # Other columns are ignored, so a slip here would silently drop a constraint.
-            if meant := difflib.get_close_matches(name, absent, 1, 0.7):
+            named = [word for word in re.findall("[a-z]+", name) if word in absent]
+            if meant := named or difflib.get_close_matches(name, absent, 1, 0.7):
                 raise _RowError(f"unknown column '{name}'; call it '{meant[0]}' or something else")
 
     def _optional(self, cells: list[str], name: str) -> int | None:
@@ -116,7 +118,7 @@ def _is_total(row: Row, others: Sequence[Row]) -> bool:
 
 def read_csv(text: str, file: str) -> ProblemFile:
     """A column named `end` is inclusive, and then so are the ends of gaps."""
-    lines = text.split("\n")
+    lines = [*text.split("\n"), ""]  # Only an open quote makes a row reach the last one.
     skipped, separator = _find_header(lines, file)
     records = csv.reader(
         (line + "\n" for line in lines[skipped:]),
@@ -127,11 +129,15 @@ def read_csv(text: str, file: str) -> ProblemFile:
     line, after_blank = skipped + 1, False
     try:
         columns = _Columns(next(records))
+        if skipped + records.line_num == len(lines):
+            raise _RowError("a quote in the header is never closed")
         line = skipped + records.line_num + 1
         for cells in records:
+            if line < skipped + records.line_num == len(lines):
+                raise _RowError("a quote in this row is never closed")
             filled = [cell for cell in cells if cell.strip()]
             # MiniMalloc stops at a blank line, so notes may follow one. Buffers there still count.
-            is_note = after_blank and len(filled) == 1 and not re.search(r"\d\W\d", filled[0])
+            is_note = after_blank and len(filled) == 1 and not _NUMBERS_IN_A_ROW.search(filled[0])
             if filled and not is_note:
                 rows.append(columns.row(cells, len(rows), line))
             after_blank = is_note or not filled

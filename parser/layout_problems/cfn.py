@@ -35,8 +35,12 @@ def _operator(document: Document, index: int, domains: list[int]) -> Operator:
         op = op._replace(ranks=document.numbers((*path, "ranks"), len(rows), least=-MAX_COST))
     if "usages" in table:
         start, end = document.numbers((*path, "interval"), 2)
+        if end < start:
+            raise document.error((*path, "interval"), "ends before it starts")
         usages = document.numbers((*path, "usages"), len(rows))
         op = op._replace(usages=usages, interval=(start, end))
+    elif "interval" in table:
+        raise document.error(path, 'has an "interval", but lacks "usages"')
     return op
 
 
@@ -86,6 +90,7 @@ def read_cfn(document: Document) -> Problem:
     matrices = [_matrix(document, ("matrices", i)) for i in range(count)]
     count = len(document.items(("conversions",)))
     tensors = [_tensor(document, i, domains, matrices) for i in range(count)]
+    document.refuse_misspelt((), "usage_limit")
     limited = document.get(("usage_limit",), default=None) is not None
     limit = document.number(("usage_limit",)) if limited else None
     return Problem(domains, operators, tensors, matrices, limit)

@@ -2,6 +2,8 @@
 
 import json
 import re
+from decimal import Decimal
+from difflib import get_close_matches
 from typing import Any
 
 from layline.errors import LaylineError, Location
@@ -14,12 +16,20 @@ _SEPARATORS = re.compile(r"[\s,:]*")
 _KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
 
 
+def _exact(text: str) -> float:
+    """Keeps the last digits of a large whole number that is written like `1.5e18`."""
+    value = float(text)
+    if 2**53 <= abs(value) <= 2**64 and (exact := Decimal(text)) == int(exact):
+        return int(exact)
+    return value
+
+
 class Document:
     def __init__(self, text: str, file: str) -> None:
         self._text = text
         self._file = file
         try:
-            self.root: Any = json.loads(text)
+            self.root: Any = json.loads(text, parse_float=_exact)
         except json.JSONDecodeError as error:
             raise LaylineError(f"invalid JSON: {error.msg}", self._location(error.pos)) from None
         except RecursionError:
@@ -72,6 +82,13 @@ class Document:
         if not isinstance(value, kind):
             raise self.error(path, f"must be {_KINDS[kind]}")
         return value
+
+    def refuse_misspelt(self, path: Path, optional: str) -> None:
+        """Unknown keys are ignored, so a slip in an optional one would drop it silently."""
+        given = self.get(path, dict)
+        for key in () if optional in given else given:
+            if get_close_matches(key.lower(), [optional], 1, 0.75):
+                raise self.error((*path, key), f'is not a known key; write "{optional}"')
 
     def items(self, path: Path, length: int | None = None) -> list[Any]:
         values = self.get(path, list)

@@ -55,6 +55,7 @@ def read_iopddl(document: Document) -> Problem:
                 interval=(start, end),
             )
         )
+    document.refuse_misspelt(("problem",), "usage_limit")
     limited = document.get(("problem", "usage_limit"), default=None) is not None
     limit = document.number(("problem", "usage_limit")) if limited else None
     return Problem(domains, operators, tensors, matrices, limit)

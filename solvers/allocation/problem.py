@@ -100,7 +100,8 @@ class Problem:
             if buffer.bank is not None and not bank_size:
                 raise LaylineError(f"buffer {index} is pinned to a bank, but there is no bank size")
         if self.ample_capacity() >= LIMIT:
-            raise LaylineError("the buffers add up to more than the limit of 2^60 bytes")
+            what = "the buffers, with their pins, banks and reserved ranges,"
+            raise LaylineError(f"{what} add up to more than the limit of 2^60 bytes")
 
     def ample_capacity(self) -> int:
         """Room to stack every buffer above all pins and reserved ranges. More is of no use."""

@@ -66,6 +66,11 @@ def test_formats(read, save, text, cost, assignment):
     assert (solution.cost, file.assignment(solution)) == (cost, assignment)
 
 
+def test_a_large_cost_with_a_point_is_not_rounded(read):
+    problem = read(CFN.replace("[1, 9]", "[1, 9007199254740993.0]")).problem
+    assert problem.operators[1].costs[1] == 2**53 + 1
+
+
 @pytest.mark.parametrize("name", ["p.json", "p.json.gz"])
 def test_written_problems_read_back(tmp_path, name):
     problem = random_problem(2, operators=10, limit=0.9)
@@ -90,6 +95,10 @@ def test_written_problems_read_back(tmp_path, name):
         (CFN, '"uses"', '"used"', ':5:17: error: conversions[0] lacks "uses"'),
         (CFN, ", [2, 0]]]", "]]", "must name a matrix of 2 x 2 costs"),
         (CFN, "cfn-1", "cfn-2", ':1:12: error: format must be "layout-cfn-1"'),
+        (CFN, '"optimum"', '"usageLimit"', 'usageLimit is not a known key; write "usage_limit"'),
+        (CFN, "9]]}", '9]], "usage": [1, 2], "interval": [0, 1]}', 'but lacks "usages"'),
+        (CFN, "9]]}", '9]], "usages": [1, 2], "interval": [2, 1]}', "ends before it starts"),
+        (IOPDDL, "usage_limit", "usage-limit", ":6:16: error: problem.usage-limit is not a known"),
         (IOPDDL, "1e18, 1", "1", ":5:40: error: problem.edges.costs[0] must have 6 entries"),
         (IOPDDL, "[[0, 1]]", "[[0, 2]]", "nodes[0][1] must be a whole number from 0 to 1"),
         (IOPDDL, "10}}", '"10"}}', ":6:16: error: problem.usage_limit must be a whole number"),
