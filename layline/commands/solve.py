@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         }
         print(json.dumps(report))
         return 0
-    status = "optimal" if solution.optimal else f"gap {solution.gap:.3%}"
+    status = "optimal" if solution.optimal else f"gap {100 * solution.gap:.3g}%"
     sys.stdout.write(
         f"cost         {solution.cost} ({status})\n"
         f"lower bound  {solution.lower_bound}\n"

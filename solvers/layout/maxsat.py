@@ -18,16 +18,21 @@ _SLICE = 2000
 """Conflicts between two looks at the budget."""
 
 
+def _work(oracle: Solver) -> int:
+    """Its steps so far. A hard formula spends them on conflicts, with few propagations."""
+    counts = oracle.accum_stats() or {}
+    return 150 * counts["propagations"] + 50_000 * counts["conflicts"]
+
+
 def decide(oracle: Solver, assumptions: Sequence[int], budget: Budget) -> bool:
     """Whether the clauses can be satisfied. Raises `Expired`."""
     while True:
         budget.check()
-        before = (oracle.accum_stats() or {})["propagations"]
+        before = _work(oracle)
         oracle.conf_budget(_SLICE)
         # Expecting an interrupt keeps PySAT from replacing our handler of Ctrl-C.
         status = oracle.solve_limited(list(assumptions), expect_interrupt=True)
-        propagations = (oracle.accum_stats() or {})["propagations"] - before
-        budget.spend(150 * (propagations + len(assumptions)) + 50_000)
+        budget.spend(_work(oracle) - before + 150 * len(assumptions) + 50_000)
         if status is not None:
             return status
 

@@ -198,7 +198,7 @@ class _Attempt:
             try:  # An answer that comes late is worth more than none.
                 self.offer(feasible_rows(self.problem, Budget(steps=_QUICK_STEPS)))
             except Expired:
-                raise LaylineError("no feasible selection was found in time") from None
+                raise LaylineError("no selection was found in time; one may still exist") from None
         if self.rows is not None:
             return self.rows
         assert self.usage is not None

@@ -3,6 +3,7 @@ import signal
 
 import pytest
 from layout_support import brute_force, random_problem, tangle, total
+from pysat.solvers import Solver
 
 from layline.errors import LaylineError
 from layline.solvers.layout import (
@@ -103,6 +104,26 @@ def test_ctrl_c_returns_the_best_answer_so_far(monkeypatch):
         signal.signal(signal.SIGINT, before)
     assert solution.interrupted
     assert 0 < solution.lower_bound < solution.cost == total(problem, solution.rows)
+
+
+def test_the_wait_for_a_feasible_answer_ends(monkeypatch):
+    """Fourteen operators that need different layouts out of thirteen: hard to refute."""
+    builder, layouts = ProblemBuilder(), range(13)
+    different = [[None if a == b else 0 for a in layouts] for b in layouts]
+    tensors = [builder.tensor(f"t{n}", different) for n in range(14)]
+    for n in tensors:
+        builder.operator(f"op{n}", tensors[:n], [n], [Row([a] * (n + 1), 0) for a in layouts])
+    slices, solve_limited = [], Solver.solve_limited
+
+    def counted(*arguments, **options):
+        slices.append(None)
+        return solve_limited(*arguments, **options)
+
+    monkeypatch.setattr(Solver, "solve_limited", counted)
+    monkeypatch.setattr(strategies, "_QUICK_STEPS", 2e8)
+    with pytest.raises(LaylineError, match="one may still exist"):
+        solve(builder.build(), "dp", time_limit=0)
+    assert len(slices) <= 3
 
 
 def test_a_conversion_is_paid_once_for_each_layout():
