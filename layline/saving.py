@@ -74,7 +74,13 @@ class _LoadedModel(Model):
         return _with_weights(_parse(self.program.files[_MODULE], _MODULE), self.program.weights)
 
 
+def _check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise LaylineError(f"a saved model is given by its path, not a {type(path).__name__}")
+
+
 def save(model: Model, path: PathLike) -> None:
+    _check_path(path)
     with replacing(path) as scratch, scratch.open("wb") as file:
         _write(model, file)
 
@@ -89,8 +95,7 @@ def load(path: PathLike, *, threads: int | None = None, recompile: bool = False)
     Raises:
         LaylineError: If the file is damaged, or its code is for another CPU.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise LaylineError(f"a saved model is given by its path, not a {type(path).__name__}")
+    _check_path(path)
     try:
         with open(path, "rb") as file:
             return _read(Archive(file, str(path)), check_threads(threads), recompile)

@@ -148,6 +148,8 @@ def test_damage_is_an_error_or_harmless():
 
 
 def test_other_mistakes(path):
+    with pytest.raises(layline.LaylineError, match="given by its path, not a NoneType"):
+        layline.compile(LOOKUP, target="reference").save(None)
     with pytest.raises(layline.LaylineError, match="cannot read"):
         layline.load(path)
     for other in (MODELS / "mlp.mlir", MODELS / "mlp.npz"):

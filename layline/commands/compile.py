@@ -18,6 +18,8 @@ from layline.targets.cpu.shipping.interface import check_prefix, prefix_from
 from layline.targets.cpu.shipping.objects import Shipment, ship
 from layline.transforms.symbols import find_entry
 
+_NOT_OBJECTS = (".h", ".weights", ".so", ".dylib", ".a", ".c", ".cc", ".cpp", ".layline")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
@@ -50,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 def _output_paths(args: argparse.Namespace) -> list[Path]:
     """Of the object, the header and any weights."""
     output = Path(args.output)
-    if output.is_dir() or not output.name or output.suffix.lower() in (".h", ".weights", ".so"):
+    if output.is_dir() or output.name in ("", "-") or output.suffix.lower() in _NOT_OBJECTS:
         raise LaylineError("-o must name an object file, such as model.o", Location(args.output))
     suffixes = [".h", *[".weights"] * args.external_weights]
     paths = [output, *map(output.with_suffix, suffixes)]

@@ -251,6 +251,8 @@ def test_a_forked_child_can_run_the_model(tmp_path):
         (["--machine", "z80"], "unknown machine"),
         (["--threads", "5000"], "threads must be between"),
         (["-o", "model.h"], "must name an object file"),
+        (["-o", "main.c"], "must name an object file"),
+        (["-o", "-"], "must name an object file"),
         (["-o", "."], "must name an object file"),
         (["-o", "model.mlir"], "would be overwritten"),
         (["-o", "missing/model.o"], "cannot write"),
