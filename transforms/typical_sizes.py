@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 from xdsl.dialects import memref, tensor
-from xdsl.dialects.builtin import IndexType, IntegerType, ShapedType
+from xdsl.dialects.builtin import IndexType, IntegerType, ModuleOp, ShapedType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
@@ -25,7 +25,7 @@ _LARGEST = 1 << 40
 class TypicalSizes:
     """Call it with an extent or an index value. `hints` are like `arg0=4x128`."""
 
-    def __init__(self, function: FuncOp, hints: Iterable[str] = ()) -> None:
+    def __init__(self, function: FuncOp | ModuleOp, hints: Iterable[str] = ()) -> None:
         arguments = function.body.blocks[0].args
         self._shapes: dict[SSAValue, tuple[int, ...]] = {
             arguments[number]: shape
@@ -75,4 +75,7 @@ class TypicalSizes:
 
 
 def _is_integer(value: SSAValue) -> bool:
-    return isinstance(value.type, IndexType | IntegerType)
+    """Of a width that NumPy has. Plain memref programs may hold any other."""
+    if isinstance(value.type, IntegerType):
+        return value.type.bitwidth in (1, 8, 16, 32, 64)
+    return isinstance(value.type, IndexType)
