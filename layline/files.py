@@ -1,4 +1,4 @@
-"""Reading input files up to a limit, and writing outputs so that a failure leaves them untouched."""
+"""Reading files up to a limit, and writing them so that a failure leaves them untouched."""
 
 import gzip
 import os
@@ -15,6 +15,10 @@ _CHUNK_BYTES = 1 << 24
 
 def read_text(path: str | os.PathLike[str], max_bytes: int, *, gunzip: bool = False) -> str:
     """The text of a UTF-8 file, with its line ends as they are. `gunzip` allows a gzipped one."""
+    return decode_text(read_bytes(path, max_bytes, gunzip=gunzip), Location(os.fspath(path)))
+
+
+def read_bytes(path: str | os.PathLike[str], max_bytes: int, *, gunzip: bool = False) -> bytearray:
     where = Location(os.fspath(path))
     try:
         with open(path, "rb") as file:
@@ -29,7 +33,7 @@ def read_text(path: str | os.PathLike[str], max_bytes: int, *, gunzip: bool = Fa
     if data is None:
         limit = f"{max_bytes >> 30} GiB" if max_bytes >> 30 else f"{max_bytes >> 20} MiB"
         raise LaylineError(f"the file is larger than {limit}", where)
-    return decode_text(data, where)
+    return data
 
 
 def _read_at_most(stream: BufferedIOBase, max_bytes: int) -> bytearray | None:
