@@ -77,6 +77,7 @@ def _page(args: argparse.Namespace, progress: Progress) -> str:
             statistics = model.statistics()
     if not choices:
         cause = "the model has them already, or the target chooses none"
+        cause += " before it runs" if args.no_run else ""
         raise error_at(job.function, f"there is no choice of layouts to report: {cause}")
     assignment, nodes = choices[-1]
     # A target that specialises on shapes lowers a copy of the function.
