@@ -1,5 +1,6 @@
 """Reads and writes at indices that tensors hold. Every index is checked when the model runs."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from layline.parser.pytorch.aten.pointwise import where
+from layline.parser.pytorch.aten.reductions import scanned
 from layline.parser.pytorch.aten.table import lowers
 from layline.parser.pytorch.builder import Body, Builder, Operand, Tensor
 from layline.parser.pytorch.scalars import Scalar, UnsupportedError
@@ -136,6 +138,22 @@ def _index_put(
         return reduce(operator.and_, hits).where(old + new if accumulate else new, old)
 
     return b.fold(x, selection.points, step)
+
+
+@lowers("masked_scatter")
+def _masked_scatter(b: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    shape = b.result.shape
+    x, mask, source = (
+        b.reshape(t, [math.prod(t.shape)])
+        for t in (x.broadcast(shape), mask.broadcast(shape), source)
+    )
+    counts = scanned(b, "add", b.convert(mask, torch.int64), 0)
+    source = b.pad(source, [1], [0], 0)  # What is read before the mask's first true element.
+
+    def element(at: Body) -> Scalar:
+        return at.read(mask).where(at.gather(source, [at.read(counts)]), at.read(x))
+
+    return b.reshape(b.compute(x.shape, element), shape)
 
 
 _COMBINATIONS: dict[str | None, Callable[[Scalar, Scalar], Scalar]] = {

@@ -116,6 +116,28 @@ def _var(b: Builder, x: Tensor, dims: Dims, correction: Size | None = None, **_:
     return _var_mean(b, x, dims, correction)[0]
 
 
+@lowers("cdist _cdist_forward")
+def _distances(b: Builder, x: Tensor, y: Tensor, p: float = 2, *_: Any) -> Tensor:
+    *batch, rows, columns = b.result.shape
+    depth, dtype = x.shape[-1], working_dtype(x.dtype)
+    x = b.reshape(x, [*x.shape[:-1], 1, depth]).broadcast([*batch, rows, columns, depth])
+    y = b.reshape(y, [*y.shape[:-2], 1, columns, depth])
+
+    def power(x: Scalar, exponent: float) -> Scalar:
+        if exponent in (2, 0.5):
+            return x * x if exponent == 2 else x.call("math.sqrt")
+        return x if exponent == 1 else x.call("math.powf", exponent)
+
+    def term(x: Scalar, y: Scalar) -> Scalar:
+        gap = abs(x.to(dtype) - y.to(dtype))
+        return gap.compare("ne", 0) if p == 0 else gap if p == math.inf else power(gap, p)
+
+    total = reduced(b, "max" if p == math.inf else "add", dtype, [x.rank - 1], x, y, term=term)
+    if 0 < p < math.inf:
+        return _finished(b, b.compute(total.shape, lambda at: power(at.read(total), 1 / p)))
+    return _finished(b, total)
+
+
 def _extreme(kind: str, b: Builder, x: Tensor, dim: int | None, *_: Any) -> list[Tensor]:
     """The extreme, and the first place that holds it."""
     if dim is None or not x.rank:
@@ -137,15 +159,16 @@ for _kind in ("max", "min"):
     lowers(f"arg{_kind}")(lambda *arguments, kind=_kind: _extreme(kind, *arguments)[1])
 
 
+def scanned(b: Builder, kind: str, x: Tensor, axis: int) -> Tensor:
+    body = Writer(Block(arg_types=[element_type(x.dtype)] * 2), b.location, b)
+    total, term = (Scalar(body, argument, x.dtype) for argument in body.block.args)
+    body.add(nn.YieldOp(total.binary(kind, term).value))
+    return b.define(nn.ScanOp(b.stored(x).value, axis, Region(body.block)), x.shape, x.dtype)
+
+
 def _scan(kind: str, b: Builder, x: Tensor, dim: int, **_: Any) -> Tensor:
-    dtype = working_dtype(b.result.dtype)
-    x = b.convert(b.convert(x, b.result.dtype), dtype)
-    if x.rank:
-        body = Writer(Block(arg_types=[element_type(dtype)] * 2), b.location, b)
-        total, term = (Scalar(body, argument, dtype) for argument in body.block.args)
-        body.add(nn.YieldOp(total.binary(kind, term).value))
-        x = b.define(nn.ScanOp(b.stored(x).value, x.axis(dim), Region(body.block)), x.shape, dtype)
-    return _finished(b, x)
+    x = b.convert(b.convert(x, b.result.dtype), working_dtype(b.result.dtype))
+    return _finished(b, scanned(b, kind, x, x.axis(dim)) if x.rank else x)
 
 
 lowers("cumsum")(partial(_scan, "add"))

@@ -238,7 +238,7 @@ def _adaptive_max_pool(rank: int, b: Builder, x: Tensor, _: Any) -> list[Tensor 
 
 
 def _uneven_pool(b: Builder, kind: str, x: Tensor, axis: int, count: Size) -> Tensor:
-    """The average or maximum of `count` windows of an axis, which may overlap and differ in size."""
+    """Pools `count` windows of an axis, which may overlap and differ in size. "add" averages."""
     dtype, size = working_dtype(x.dtype), x.shape[axis]
 
     def step(at: Body, total: Scalar) -> Scalar:

@@ -165,6 +165,7 @@ ROW_CASES = {
             W.index_put((n[0, 0],), x[0, 0], True),
             W.index_put((n[0, 0, :1],), x[0, 0]),
         ],
+        lambda x, y, n: [x.masked_scatter(n > 0, y), x.masked_scatter(n[..., :1] > 9, BIAS[:0])],
         lambda x, y, n: x.index_copy(2, torch.tensor([4, 1]), y[..., :2]),
     ],
     "reductions": [
@@ -179,6 +180,7 @@ ROW_CASES = {
         lambda x, y, n: [x.cumsum(1), (n > 0).cumsum(-1), x.cumprod(2), x.logsumexp(1)],
         lambda x, y, n: [F.normalize(x, dim=-1), x.norm(p=1, dim=1), F.cosine_similarity(x, y, 2)],
         lambda x, y, n: x[:, :1].expand(-1, 4, -1).sum(1),
+        lambda x, y, n: [torch.cdist(x, y), *(torch.cdist(W, y, p) for p in (0, 1, 3, math.inf))],
     ],
     "norms": [
         lambda x, y, n: [x.softmax(1), x.log_softmax(-1), x.half().softmax(-1, torch.float32)],
