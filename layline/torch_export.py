@@ -4,7 +4,7 @@ import inspect
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
@@ -154,7 +154,7 @@ def _dynamic_axes(module: torch.nn.Module, inputs: Inputs, dynamic: Dynamic) -> 
         for key, listed in dynamic.items():
             number = inputs.number_of(key)
             rank = inputs.examples[number].dim()
-            for axis in [listed] if isinstance(listed, int) else listed:
+            for axis in listed if isinstance(listed, Iterable) else [listed]:
                 if not isinstance(axis, int) or not -rank <= axis < rank:
                     raise LaylineError(f"{inputs.names[number]} has no axis {axis!r}")
                 axes[number].add(axis % rank)

@@ -97,7 +97,7 @@ class TorchModel:
             if number in imported.updates and number not in kept:
                 raise LaylineError(
                     f"the model writes to its input {name}; have it write to a clone, "
-                    f"or pass state=['{name}'] to keep that tensor in the compiled model"
+                    f"or pass layline.compile state=['{name}'] to keep that tensor in the model"
                 )
             if number in kept:
                 if number not in imported.updates:

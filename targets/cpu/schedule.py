@@ -47,6 +47,8 @@ class SchedulePass(ModulePass):
         for function in [each for each in op.ops if isinstance(each, FuncOp) and each.body.blocks]:
             if memory.KERNEL in function.attributes:
                 continue
+            if len(function.body.blocks) > 1:
+                raise error_at(function, "the cpu target needs a function with a body of one block")
             if any(is_tensor(value) for inner in function.body.ops for value in inner.results):
                 raise error_at(function, f"{self.name} needs buffers: run layline-bufferize first")
             sizes = TypicalSizes(function, self.shapes)

@@ -149,3 +149,23 @@ def test_a_long_sum_stays_accurate(axes):
     for rows in (0, 5, 1025, 1_000_003):
         x = np.full((rows, 3), 0.1, np.float32)
         np.testing.assert_allclose(model(x), x.sum(axes, np.float64), rtol=3e-5)
+
+
+def test_a_stride_cannot_wrap_round_into_range():
+    model = layline.compile("""
+    func.func @main(%x: tensor<?xf32>, %part: tensor<?xf32>, %stride: index) -> tensor<?xf32> {
+      %c0 = arith.constant 0 : index
+      %n = tensor.dim %part, %c0 : tensor<?xf32>
+      %r = tensor.insert_slice %part into %x[1] [%n] [%stride] : tensor<?xf32> into tensor<?xf32>
+      return %r : tensor<?xf32>
+    }""")
+    x, part = np.zeros(3, np.float32), np.ones(9, np.float32)
+    for stride in (1 << 61, -(1 << 61)):
+        assert model(x, part[:1], stride).tolist() == [0, 1, 0]
+        with pytest.raises(layline.LaylineError, match="must lie within"):
+            model(x, part, stride)
+
+
+def test_branches_are_refused():
+    with pytest.raises(layline.LaylineError, match="a body of one block"):
+        layline.compile("func.func @main(%x: f32) -> f32 {\n cf.br ^a\n^a:\n return %x : f32\n}")
