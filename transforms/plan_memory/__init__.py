@@ -41,20 +41,21 @@ class PlanMemoryPass(ModulePass):
         if self.strategy not in STRATEGIES:
             known = ", ".join(STRATEGIES)
             raise LaylineError(f"unknown strategy '{self.strategy}'; the strategies are {known}")
+        parse_shape_hints(self.shapes)  # Refuses a malformed one, even if no size is dynamic.
         _require_buffers(op)
         self._declare_default_space(op)
         self._plan(op)
 
     def _plan(self, module: ModuleOp) -> None:
         spaces = [op.space for op in module.ops if isinstance(op, SpaceOp)]
-        footprints, hints = Footprints(), parse_shape_hints(self.shapes)
+        footprints = Footprints()
         for function in callees_first(_host_functions(module)):
             if _allocates(function):
-                Planner(function, hints, footprints, self.strategy).run()
+                Planner(function, self.shapes, footprints, self.strategy).run()
             footprints.record(function, [space for space in spaces if space.has_addresses])
         others = (op for op in module.ops if not isinstance(op, func.FuncOp | ModuleOp))
         if any(map(_allocates, others)):
-            Planner(module, {}, footprints, self.strategy).run()
+            Planner(module, (), footprints, self.strategy).run()
         for nested in module.ops:
             if isinstance(nested, ModuleOp):
                 self._plan(nested)

@@ -1,6 +1,7 @@
 """States the allocator's problem for one memory space, and explains its answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import combinations
 from math import inf, prod
 
@@ -13,8 +14,8 @@ from layline.dialects.memory.spaces import Space
 from layline.errors import LaylineError
 from layline.solvers import allocation as solver
 from layline.transforms.plan_memory.allocations import Allocation
-from layline.transforms.plan_memory.sizes import Estimates
 from layline.transforms.plan_memory.spilling import spill, spill_cost
+from layline.transforms.typical_sizes import TypicalSizes
 
 Ranges = Sequence[tuple[int, int]]
 
@@ -34,12 +35,13 @@ class Placer:
         self,
         space: Space,
         liveness: Liveness,
-        estimates: Estimates,
+        typical_sizes: Callable[[], TypicalSizes],
         occupied: Mapping[Operation, Ranges],
         strategy: str,
     ) -> None:
-        self.space, self._liveness, self._estimates = space, liveness, estimates
-        self._strategy = strategy
+        self.space, self._liveness, self._strategy = space, liveness, strategy
+        # Made on demand: only then has the arithmetic behind sizes been hoisted out of loops.
+        self._typical_sizes = cache(typical_sizes)
         self._occupied = [(op, *span) for op, ranges in occupied.items() for span in ranges]
 
     @property
@@ -48,7 +50,10 @@ class Placer:
         return max((span[-1] for span in (*self.space.reserved, *self._occupied)), default=0)
 
     def size_of(self, allocation: Allocation) -> int:
-        size = prod(max(self._estimates[factor], 0) for factor in allocation.factors)
+        factors = (
+            n if isinstance(n, int) else self._typical_sizes()(n) for n in allocation.factors
+        )
+        size = prod(max(factor, 0) for factor in factors)
         if size > _LARGEST_BUFFER and allocation.is_static:
             raise error_at(allocation.op, f"{allocation} is too large: {size} bytes")
         return min(size, _LARGEST_BUFFER)

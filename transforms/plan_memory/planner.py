@@ -1,11 +1,12 @@
 """Replaces the allocations of one function by buffers in arenas."""
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IntegerAttr, i64
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -18,16 +19,17 @@ from layline.transforms.index_builder import IndexBuilder, Size
 from layline.transforms.plan_memory.allocations import Allocation, find_allocations
 from layline.transforms.plan_memory.footprints import Footprints
 from layline.transforms.plan_memory.placement import Placer
-from layline.transforms.plan_memory.sizes import Estimates, Hoisting, forward_sizes
+from layline.transforms.plan_memory.sizes import Hoisting, forward_sizes
 from layline.transforms.plan_memory.spilling import can_spill, spill
 from layline.transforms.plan_memory.stacking import stack
+from layline.transforms.typical_sizes import TypicalSizes
 
 
 class Planner:
     def __init__(
         self,
-        scope: Operation,
-        shapes: Mapping[int, Sequence[int]],
+        scope: func.FuncOp | ModuleOp,
+        shapes: Sequence[str],
         footprints: Footprints,
         strategy: str,
     ) -> None:
@@ -35,7 +37,7 @@ class Planner:
         forward_sizes(scope)
         self._liveness = Liveness(scope)
         self._hoisting = Hoisting(self._liveness)
-        self._estimates = Estimates(shapes)
+        self._typical_sizes = partial(TypicalSizes, scope, shapes)
         self._buffers: list[tuple[Allocation, ArenaOp, Size]] = []
 
     def run(self) -> None:
@@ -90,7 +92,7 @@ class Planner:
             occupied = {call: self._footprints.of_call(call, space) for call in calls}
             earlier = self._footprints.of_arenas(self._liveness.ops, space)
             space = replace(space, reserved=(*space.reserved, *earlier))
-        return Placer(space, self._liveness, self._estimates, occupied, self._strategy)
+        return Placer(space, self._liveness, self._typical_sizes, occupied, self._strategy)
 
     def _admit(self, allocation: Allocation, space: Space) -> bool:
         """Whether a dynamic buffer stays in its space."""

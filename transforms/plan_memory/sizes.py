@@ -1,19 +1,15 @@
-"""Dynamic sizes: how early they can be computed, and what they are likely to be."""
+"""Dynamic sizes: how early they can be computed."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
-from xdsl.dialects import arith, memref
-from xdsl.dialects.builtin import DYNAMIC_INDEX, ShapedType
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.dialects import memref
+from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.traits import is_side_effect_free
 
 from layline.dialects.memory.buffers import mixed_shape
 from layline.dialects.memory.liveness import Liveness
-from layline.transforms.index_builder import FOLDS, IndexBuilder, Size, folded
-
-UNKNOWN_EXTENT = 128
-"""Stands for a dynamic size about which nothing is known."""
+from layline.transforms.index_builder import IndexBuilder, folded
 
 _DIVISIONS = ("div", "rem")
 
@@ -98,30 +94,3 @@ class Hoisting:
             op.detach()
             self.entry.insert_op_before(op, anchor)
             self._position[op] = position
-
-
-class Estimates:
-    """Representative values of sizes, from those of the function's arguments."""
-
-    def __init__(self, shapes: Mapping[int, Sequence[int]]) -> None:
-        self._shapes = shapes
-        self._values: dict[Operation | Block, int] = {}
-
-    def __getitem__(self, size: Size) -> int:
-        if isinstance(size := folded(size), int):
-            return size
-        for op in _computation([size], lambda op: op not in self._values and _can_run_early(op)):
-            self._values[op] = self._estimate(op)
-        return self._values.get(size.owner, UNKNOWN_EXTENT)
-
-    def _estimate(self, op: Operation) -> int:
-        if fold := FOLDS.get(type(op)):
-            return min(max(fold(self[op.operands[0]], self[op.operands[1]]), 0), 1 << 40)
-        if isinstance(op, arith.IndexCastOp):
-            return self[op.input]
-        if isinstance(op, memref.DimOp) and isinstance(op.source, BlockArgument):
-            declared = op.source.type.get_shape() if isinstance(op.source.type, ShapedType) else ()
-            shape, axis = self._shapes.get(op.source.index, declared), self[op.index]
-            if 0 <= axis < len(shape) and shape[axis] != DYNAMIC_INDEX:
-                return shape[axis]
-        return UNKNOWN_EXTENT
