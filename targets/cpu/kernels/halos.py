@@ -20,8 +20,9 @@ def emit_halo(frame: Frame, result: SSAValue) -> None:
     lanes = b.machine.vector_bytes // 4
     fill = constant(layout.fill, tensor_type(result).element_type, lanes)
     innermost = layout.factors[-1]
-    contiguous = innermost.size is None or (
-        innermost.size % lanes == 0 and layout.margins(innermost.dim) == (0, 0)
+    contiguous = innermost.divisor == 1 and (
+        innermost.size is None
+        or (innermost.size % lanes == 0 and layout.margins(innermost.dim) == (0, 0))
     )
     order = sorted(range(layout.rank), key=lambda dim: layout.factors.index(layout.digits(dim)[-1]))
 

@@ -1,6 +1,7 @@
 """Generated kernels against the reference, in random layouts and on several machines."""
 
 import ctypes
+import itertools
 import mmap
 import random
 from pathlib import Path
@@ -169,3 +170,19 @@ def test_a_stride_cannot_wrap_round_into_range():
 def test_branches_are_refused():
     with pytest.raises(layline.LaylineError, match="a body of one block"):
         layline.compile("func.func @main(%x: f32) -> f32 {\n cf.br ^a\n^a:\n return %x : f32\n}")
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(["d0 mod 2", "d0 floordiv 2", "d1"])))
+def test_a_halo_is_filled_in_any_order_of_digits(order):
+    text = f"""func.func @main(%x: tensor<8x4xf32>) -> tensor<9x6xf32> {{
+      %one = arith.constant 1.0 : f32
+      %y = arith.addf %x, %x : tensor<8x4xf32>
+      %padded = tensor.pad %y low[1, 0] high[0, 2] {{
+      ^bb0(%i: index, %j: index):
+        tensor.yield %one : f32
+      }} : tensor<8x4xf32> to tensor<9x6xf32>
+      %pinned = layout.pin %padded as #layout.tiled<({", ".join(order)})> : tensor<9x6xf32>
+      return %pinned : tensor<9x6xf32>
+    }}"""
+    x = np.arange(32, dtype=np.float32).reshape(8, 4)
+    assert_close(layline.compile(text)(x), evaluate(text, [x]))
