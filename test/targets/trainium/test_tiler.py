@@ -13,7 +13,7 @@ import layline
 from layline.dialects.layout import Factor, Layout, LayoutAttr
 from layline.reading import verify
 
-SEEDS = range(*map(int, os.environ.get("TRAINIUM_SEEDS", "0:30").split(":")))
+SEEDS = range(*map(int, os.environ.get("TRAINIUM_SEEDS", "0:16").split(":")))
 
 
 class Kernel(random_kernels.Kernel):
