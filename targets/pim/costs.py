@@ -1,4 +1,4 @@
-"""Offers each op to the layout solver on the host and, in the layouts of its best plans, in memory."""
+"""Offers the layout solver each op on the host and, laid out by its best plans, in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product

@@ -10,7 +10,7 @@ from layline.targets.pim.estimates import Task, merge_cost
 from layline.targets.pim.host import predict_transfer
 from layline.targets.pim.kinds import kind_of
 from layline.targets.pim.loops import items_per_pass
-from layline.targets.pim.machine import HBM_PIM, LANES, Machine
+from layline.targets.pim.machine import AIM, HBM_PIM, LANES, Machine
 from layline.targets.pim.tiling import (
     ATTENTION,
     BATCH,
@@ -28,8 +28,6 @@ from layline.targets.pim.tiling import (
     ceil_div,
     work,
 )
-
-_RIVALS = 4
 
 Family = Sequence[Sequence[Draft]]
 """Drafts for each product, any choice of which makes a plan."""
@@ -97,9 +95,11 @@ def _families(task: Task, pruned: bool) -> Iterator[Family]:
                 continue
             for split in cores:
                 b, n, k = split
-                if not pruned or (b // 2 < left[0] and n // 2 < left[1] and k // 2 < left[2]):
-                    if can_run(machine, own, draft := Draft(channels, split, lanes)):
-                        yield draft
+                is_needed = b // 2 < left[0] and n // 2 < left[1] and k // 2 < left[2]
+                if (is_needed or not pruned) and can_run(
+                    machine, own, Draft(channels, split, lanes)
+                ):
+                    yield Draft(channels, split, lanes)
 
     if kernel.form != ATTENTION:
         every = splits(machine.channels, False)
@@ -143,6 +143,7 @@ def _undominated(
 
     One that is beaten by only a few may still win, by the controller's order or a refresh.
     """
+    rivals = 2 if task.machine.kind == AIM else 4  # AiM neither reorders nor refreshes.
     kept: list[tuple[float, ...]] = []
     for amount, equals in groupby(drafts, itemgetter(0)):
         if amount > most_work():
@@ -152,7 +153,7 @@ def _undominated(
         for burdens, tiling in sorted(burdened, key=itemgetter(0)):
             own = (amount, *burdens)
             better = (other for other in kept if all(map(le, other, own)))
-            if own not in kept and len(list(islice(better, _RIVALS))) < _RIVALS:
+            if own not in kept and len(list(islice(better, rivals))) < rivals:
                 kept.append(own)
                 yield tiling
 

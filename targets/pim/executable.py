@@ -1,4 +1,4 @@
-"""Runs a lowered function: host ops in NumPy on an analytic clock, and launches on the simulator."""
+"""Runs a lowered function: host ops in NumPy on an analytic clock, launches on the simulator."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ from layline.targets.pim.host_ops import CallSizes, HostOps, viewed
 from layline.targets.pim.kinds import kind_of
 from layline.targets.pim.launches import Launch
 from layline.targets.pim.loops import build_program
-from layline.targets.pim.machine import BURST_BYTES, Machine
+from layline.targets.pim.machine import AIM, BURST_BYTES, Machine
 from layline.targets.pim.matching import SizedMatch, in_banks, spread_later
 from layline.targets.pim.passes import match_of, static_kind
 from layline.targets.pim.tiling import Footprint, Plan
@@ -154,7 +154,8 @@ class _Call:
         machine, (row, _, footprint) = self._machine, self._banks.extents[tensor]
         cost = Cost().plus(time_transfer(machine, footprint, command))
         self._spend(_TRANSFER, op, cost, predict_transfer(machine, footprint, command))
-        self.streams.append(lambda: transfer_stream(machine, footprint, command, row))
+        if machine.kind == AIM:  # An HBM trace cannot make PIM commands wait for loads or stores.
+            self.streams.append(lambda: transfer_stream(machine, footprint, command, row))
 
     def _convert(self, op: ConvertOp) -> None:
         """A tensor whose distribution is still open is written when its user has chosen one."""

@@ -167,7 +167,7 @@ def build_program(
     )
 
 
-_NAMES = {
+_NAMES: dict[type, str] = {
     step: f"pim.{step.__name__.lower()}"
     for step in (Write, Read, Softmax, Clear, Mac, Apply, Store)
 }

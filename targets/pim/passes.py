@@ -9,7 +9,7 @@ from xdsl.builder import Builder
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr, f32
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Operation
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import InsertPoint, Rewriter
 
@@ -127,7 +127,7 @@ class PreparePass(ModulePass):
 
     def _check_capacity(self, function: FuncOp, machine: Machine) -> None:
         results = (value for op in function.body.block.ops for value in op.results)
-        held = [function.args[number] for number in stored_types(function)]
+        held: list[SSAValue] = [function.args[number] for number in stored_types(function)]
         held += (value for value in results if is_tensor(value) and constant_of(value))
         total = sum(
             prod(max(size, 1) for size in shape_of(value)) * min(dtype_of(value.type).itemsize, 2)
@@ -178,7 +178,7 @@ def _assigned_functions(module: ModuleOp, name: str) -> Iterator[FuncOp]:
 
 @dataclass(frozen=True)
 class SchedulePass(ModulePass):
-    """Puts each op with tensors in the banks into a `pim.launch`, with the loops that they imply."""
+    """Puts each op with tensors in the banks into a `pim.launch`, with the loops they imply."""
 
     name = "layline-pim-schedule"
 

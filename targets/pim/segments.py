@@ -94,7 +94,8 @@ def join_segments(op: MapOp, function: FuncOp) -> None:
     builder, body = Builder(InsertPoint.before(op)), attention.body.clone()
     terminator = body.block.last_op
     assert terminator is not None
-    assert isinstance(score_type := attention.score_type, AnyFloat)
+    score_type = attention.score_type
+    assert isinstance(score_type, AnyFloat)
     hidden = arith.ConstantOp(FloatAttr(float("-inf"), score_type))
     masked = arith.SelectOp(body.block.insert_arg(i1, 1), terminator.operands[0], hidden)
     body.block.insert_ops_before([hidden, masked], terminator)

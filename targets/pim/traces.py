@@ -140,8 +140,11 @@ def write_streams(path: Path, machine: Machine, streams: Sequence[np.ndarray]) -
 def _addressed_lines(machine: Machine, streams: Iterable[np.ndarray]) -> Iterator[str]:
     numbers = command_numbers(machine)
     opcodes = {numbers[command]: opcode for opcode, command in _ADDRESSED[machine.kind].items()}
-    for stream in streams:
-        places = (*stream[:, [TARGET, BANK, ROW, COLUMN]].T, 0)
+    channel_bytes = int(np.prod(_address_digits(machine)[1:]))
+    for number, stream in enumerate(streams):
+        for channel in range(machine.channels if number else 0):
+            yield f"{opcodes[numbers['BARRIER']]} {channel * channel_bytes:#010x}"
+        places = (*stream[:, [TARGET, BANK, ROW, COLUMN]].T, np.zeros(len(stream), np.int64))
         addresses = np.ravel_multi_index(places, _address_digits(machine))
         for command, address in zip(stream[:, COMMAND].tolist(), addresses.tolist(), strict=True):
             yield f"{opcodes[command]} {address:#010x}"

@@ -61,7 +61,11 @@ def _promising(task: Task, family: Sequence[Iterator[Tiling]]) -> Iterator[Seque
 def rank(task: Task) -> tuple[Choice, ...]:
     """The finalists, by predicted time. There are none if the data cannot fit."""
     best, fixed, options = inf, _least_transfer(task), []
-    for family in pruned_families(task, lambda: (best - fixed) * _MARGIN / mac_cycles(task)):
+
+    def most_work() -> float:
+        return (best - fixed) * _MARGIN / mac_cycles(task)
+
+    for family in pruned_families(task, most_work):
         for tilings in _promising(task, family):
             options.append(tilings)
             best = min(best, estimates.predict(task, tilings))

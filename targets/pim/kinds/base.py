@@ -79,7 +79,7 @@ class Kind(ABC):
 
     def time(self, program: Program) -> Timing:
         """Channels that run the same commands in turn take the same time, so one stands for all."""
-        if len(program) > 1:
+        if len(program) != 1:
             return simulate(self.machine, self.stream(program))
         return simulate_alike(self.machine, self.group_stream(program[0]), len(program[0].channels))
 
