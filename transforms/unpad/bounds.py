@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from math import exp, inf, isnan
+from math import exp, inf, isfinite, isnan
 from operator import add, mul, sub, truediv
+from sys import float_info
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,9 @@ class Bounds(NamedTuple):
 
 
 ACTIVATION = Bounds(-4096.0, 4096.0, assumed=True)
-"""What a value that the model computes from its data is taken to lie within."""
+"""What a term of an attention score is taken to lie within, if it comes from the data."""
+FINITE = Bounds(-float_info.max, float_info.max, assumed=True)
+"""All that is taken of any other value from the data. It may be a masked row's maximum."""
 
 _ANY_FLOAT = Bounds(-inf, inf)
 """The only bounds that include NaN."""
@@ -61,15 +64,20 @@ def exactly(number: float) -> Bounds:
     return _ANY_FLOAT if isnan(number) else Bounds(number, number)
 
 
-def evaluate(roots: Sequence[Expr], leaf: Callable[[Expr], Bounds]) -> dict[Expr, Bounds]:
-    """The bounds of every subexpression. `leaf` gives those of reads and outside values."""
+def evaluate(
+    roots: Sequence[Expr], leaf: Callable[[Expr], Bounds], data: Bounds = ACTIVATION
+) -> dict[Expr, Bounds]:
+    """The bounds of every subexpression. `leaf` gives those of reads and outside values.
+
+    `data` is what is assumed of a value that is computed from assumed ones.
+    """
     known: dict[Expr, Bounds] = {}
     with np.errstate(all="ignore"):
         for expr in walk(*roots):
             if isinstance(expr, Constant):
                 known[expr] = exactly(expr.value)
             elif isinstance(expr, Apply):
-                known[expr] = _applied(expr, [known[operand] for operand in expr.operands])
+                known[expr] = _applied(expr, [known[operand] for operand in expr.operands], data)
             elif isinstance(expr, Position):
                 known[expr] = _POSITION if expr.index.loop is not None else anything(expr.type)
             else:
@@ -92,7 +100,7 @@ def _on_points(expr: Apply, numbers: Sequence[float]) -> Bounds | None:
     return exactly(float(result) if isinstance(expr.type, AnyFloat) else int(result))
 
 
-def _applied(expr: Apply, operands: Sequence[Bounds]) -> Bounds:
+def _applied(expr: Apply, operands: Sequence[Bounds], data: Bounds) -> Bounds:
     name, first, last = expr.name, operands[0], operands[-1]
     assumed = any(operand.assumed for operand in operands)
     if name == "arith.select":
@@ -107,6 +115,11 @@ def _applied(expr: Apply, operands: Sequence[Bounds]) -> Bounds:
         return exactly(1)
     if expr.operands[0].type == i1:  # Signed ops read a true bit as -1.
         return first if name in ("arith.extui", "arith.uitofp") else anything(expr.type)
+    if FINITE in operands and isinstance(expr.type, AnyFloat):
+        if name == "arith.mulf" and 0 in (first.point, last.point):
+            return exactly(0.0)
+        if all(isfinite(x.low) and isfinite(x.high) for x in operands):
+            return FINITE
     if name in _EXTREMES and _ANY_FLOAT not in operands:
         choose = _EXTREMES[name]
         extreme = Bounds(choose(first.low, last.low), choose(first.high, last.high), assumed)
@@ -117,7 +130,7 @@ def _applied(expr: Apply, operands: Sequence[Bounds]) -> Bounds:
     if name == "math.exp" and first.high < 0:
         function = exp
     if function is None:
-        return ACTIVATION if assumed and isinstance(expr.type, AnyFloat) else anything(expr.type)
+        return data if assumed and isinstance(expr.type, AnyFloat) else anything(expr.type)
     corners = [function(*ends) for ends in product(*((x.low, x.high) for x in operands))]
     limits = anything(expr.type)
     if not all(limits.low <= corner <= limits.high for corner in corners):  # A NaN, or a wrap.

@@ -184,7 +184,8 @@ class Plan:
         graph, nest = self.graph, site.nest
         sources = [x.tensor for x in site.accesses if graph.axes(x.tensor)]
         if all(map(graph.is_table, sources)) or not (summed := self.prover.summed(site)):
-            return None
+            is_attention = isinstance(site.op, nn.AttentionOp)
+            return "its queries and keys are not positions of the mask" if is_attention else None
         if nest is None:
             return "its queries are not positions of the mask"
         loops, (init, indices, _) = summed[0], nest.outputs[0]

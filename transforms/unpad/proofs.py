@@ -25,7 +25,7 @@ from layline.transforms.expressions import (
 )
 from layline.transforms.indexing import Affine
 from layline.transforms.unpad.axes import TokenGraph
-from layline.transforms.unpad.bounds import ACTIVATION, Bounds, anything, evaluate, exactly
+from layline.transforms.unpad.bounds import ACTIVATION, FINITE, Bounds, anything, evaluate, exactly
 from layline.transforms.unpad.mask import Axes, Mask
 from layline.transforms.unpad.sites import Access, Site, affine_indices, opened
 
@@ -71,17 +71,32 @@ class Prover:
         pairs = self.graph.token_loops(site)
         return [p for p in pairs if p.sequence in site.mixed and p.batch not in site.mixed]
 
-    def evidence(self) -> tuple[int, int]:
-        """How many ops give padded positions no weight, and how many less than real ones."""
-        hidden = lowered = 0
+    def evidence(self) -> tuple[int, int, int]:
+        """How many ops give padding no weight, less than real positions, or a value of its own."""
+        hidden = lowered = filled = 0
         for site in self.graph.sites.values():
+            filled += self._fills_padding(site)
             for loops in self.summed(site) if site.writes[0].tensor in self.graph.data else ():
                 if (score := _score(site)) is None:
                     hidden += self.skips_padding(site, loops)
                 else:
-                    gap = self._real(score, loops).high - self._padded(score, loops).high
+                    gap = (
+                        self._real(score, loops).high - self._padded(score, loops, ACTIVATION).high
+                    )
                     hidden, lowered = hidden + (gap > _UNDERFLOW), lowered + (gap > 0)
-        return hidden, lowered
+        return hidden, lowered, filled
+
+    def _fills_padding(self, site: Site) -> bool:
+        """Whether it overwrites the data at padded positions, or puts it far below the rest."""
+        graph, result = self.graph, site.writes[0].tensor
+        if not (site.is_elementwise and result in graph.gated and result in graph.data):
+            return False
+        for loops in graph.token_loops(site):
+            real = self._real(site.roots[0], loops)
+            padded = self._padded(site.roots[0], loops, ACTIVATION)
+            if real.point is None and (padded.point is not None or padded.high < real.low):
+                return True
+        return False
 
     def hides_keys(self, site: Site, keys: Axes, queries: Axes | None = None) -> Whole | None:
         """Whether a softmax or attention gives padded keys a weight of exactly 0.
@@ -91,7 +106,7 @@ class Prover:
         """
         if (score := _score(site)) is None:
             return None
-        highest = self._padded(score, keys).high
+        highest = self._padded(score, keys, ACTIVATION).high
         if highest == -inf:
             return Whole.NONE
         needed = highest + (_UNDERFLOW_F64 if score.type == f64 else _UNDERFLOW)
@@ -157,21 +172,22 @@ class Prover:
     def _is_gated(self, expr: Expr) -> bool:
         return any(getattr(part, "tensor", None) in self.graph.gated for part in walk(expr))
 
-    def _padded(self, expr: Expr, loops: Axes) -> Bounds:
+    def _padded(self, expr: Expr, loops: Axes, data: Bounds = FINITE) -> Bounds:
         low, high, *_ = self.mask.convention
-        return self._bounds(expr, loops, Bounds(low, high), padded=True)
+        return self._bounds(expr, loops, Bounds(low, high), data, padded=True)
 
     def _real(self, expr: Expr, loops: Axes) -> Bounds:
-        return self._bounds(expr, loops, exactly(self.mask.convention.usual), padded=False)
+        usual = exactly(self.mask.convention.usual)
+        return self._bounds(expr, loops, usual, ACTIVATION, padded=False)
 
-    def _bounds(self, root: Expr, loops: Axes, given: Bounds, padded: bool) -> Bounds:
+    def _bounds(self, root: Expr, loops: Axes, given: Bounds, data: Bounds, padded: bool) -> Bounds:
         """Where the mask is `given` at the position that `loops` have reached."""
 
         def leaf(expr: Expr) -> Bounds:
             is_float = isinstance(expr.type, AnyFloat)
             if not isinstance(expr, Read | Gather):
                 is_data = not isinstance(expr, Captured) or expr.value in self.graph.data
-                return ACTIVATION if is_float and is_data else anything(expr.type)
+                return data if is_float and is_data else anything(expr.type)
             tensor, indices = expr.tensor, affine_indices(expr)
             if tensor is self.mask.argument and _is_at(indices, self.mask.axes, loops):
                 return given
@@ -180,13 +196,13 @@ class Prover:
                 zero = silent and _is_at(indices, self._silent[op][0], loops)
                 return exactly(0.0) if zero else Bounds(0.0, 1.0)
             if tensor in self.graph.data:
-                return ACTIVATION if is_float else anything(expr.type)
+                return data if is_float else anything(expr.type)
             if expr not in self._constants:
                 self._constants[expr] = _of_constant(expr) or anything(expr.type)
             return self._constants[expr]
 
         root = self.opened(root)
-        return evaluate([root], leaf)[root]
+        return evaluate([root], leaf, data)[root]
 
 
 def _score(site: Site) -> Expr | None:

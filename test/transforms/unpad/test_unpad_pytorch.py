@@ -275,6 +275,39 @@ def test_true_means_padding_if_the_model_says_so():
         assert_matches(model, module, x, ~real, real)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda net, x, padded: net.convolved(x.masked_fill(padded[..., None], 0)),
+        lambda net, x, padded: (x, x.masked_fill(padded[..., None], -1e9).amax(1)),
+        lambda net, x, padded: (x, (x - 1e9 * padded[..., None]).amax(1)),
+    ],
+    ids=["zeroed", "filled", "lowered"],
+)
+def test_true_means_padding_in_a_model_without_attention(body):
+    module, real, x = Net(body).eval(), torch.tensor(MASKS[1]) != 0, torch.randn(3, 7, WIDTH)
+    model, _ = unpadded(module, (x, ~real), target="reference")
+    assert_matches(model, module, x, ~real, real)
+
+
+@pytest.mark.parametrize("fill", [-1e4, torch.finfo(torch.float32).min])
+def test_the_maximum_of_a_masked_row_is_not_taken_to_be_moderate(fill):
+    def body(net, x, mask):
+        y = x.masked_fill(mask[..., None] == 0, fill)
+        return (y - y.amax(1, keepdim=True)).exp().sum(1)
+
+    check(body)
+
+
+def test_attention_over_more_than_the_mask_says_why_it_stays_dense():
+    def body(net, x, mask):
+        longer = functional.pad(mask, (1, 0), value=1)
+        return net.masked(torch.cat([x[:, :1], x], 1), longer)[:, 0]
+
+    _, remarks = check(body, MASKS[:2])
+    assert any("not positions of the mask" in message for message in remarks)
+
+
 def test_an_empty_batch():
     module, mask = Net(PACKED["mean"]).eval(), torch.tensor(MASKS[0])
     model, _ = unpadded(module, (torch.randn(3, 7, WIDTH), mask))
