@@ -33,11 +33,13 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __getitem__(self, number: int) -> Any:
-        """A view of one slice."""
+    def __getitem__(self, number: int | slice) -> Any:
+        """A view of one slice, or a list of several."""
+        if isinstance(number, slice):
+            return [self[each] for each in range(len(self))[number]]
         number = range(len(self))[number]
         rows = self.values[int(self.offsets[number]) : int(self.offsets[number + 1])]
-        return rows if self.shapes is None else rows.reshape(self.shapes[number].tolist())
+        return rows if self.shapes is None else rows.reshape(tuple(map(int, self.shapes[number])))
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

@@ -32,6 +32,14 @@ def _plain(value: Any) -> Any:
     return array_of(value)
 
 
+def _integers(given: Any, rank: int) -> np.ndarray | None:
+    try:
+        array = np.asarray(_plain(given))
+    except ValueError:
+        return None
+    return array if array.ndim == rank and array.dtype.kind in "iu" else None
+
+
 def _has_slices(value: Any) -> bool:
     return isinstance(value, Ragged | list | tuple) or (_is_torch(value) and value.is_nested)
 
@@ -142,8 +150,14 @@ class RaggedCalls:
             found = self._rows(number, value.offsets, len(array))
             if tensor.fused == 1:
                 sizes.learn(tensor.shape[1], found)
-            elif value.shapes is not None and len(value.shapes) == len(found):
-                self._learn_shapes(number, np.asarray(value.shapes), sizes)
+            elif value.shapes is not None:
+                shapes = _integers(value.shapes, 2)
+                if shapes is None or len(shapes) != len(found):
+                    raise self._error(number, "needs a row of integers as each slice's shape")
+                self._learn_shapes(number, shapes, sizes)
+                if not np.array_equal(shapes[:, : tensor.fused].prod(axis=1), found):
+                    raise self._error(number, "has shapes that do not match its offsets")
+                found = shapes
         else:
             array, found = self._joined(number, value, sizes)
         sizes.learn(tensor.shape[0], len(found))
@@ -159,11 +173,8 @@ class RaggedCalls:
                 sizes.learn(size, column if is_ragged(size) else int(column[0]))
 
     def _rows(self, number: int, given: Any, total: int) -> np.ndarray:
-        try:
-            offsets = np.asarray(_plain(given))
-        except ValueError:
-            offsets = np.empty(0)
-        if offsets.ndim != 1 or not len(offsets) or offsets.dtype.kind not in "iu":
+        offsets = _integers(given, 1)
+        if offsets is None or not len(offsets):
             raise self._error(
                 number, "needs a list of integers as offsets, one more than its slices"
             )

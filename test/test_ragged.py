@@ -230,3 +230,24 @@ def test_threads_share_an_upper_triangle():
     for size, width in ((5, 3), (300, 200), (800, 70)):
         upper, x = normal(size, size), normal(size, width)
         assert_close(model(upper, x), np.triu(upper) @ x)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        (3, "a row of integers"),
+        ([[2, 2], [1]], "a row of integers"),
+        ([[2, 2]], "a row of integers"),
+        ([[1, 1], [2, 2]], "do not match its offsets"),
+        ([[1, 4], [1, 1]], "has shape 1x4 in slice 0"),
+    ],
+)
+def test_bad_shapes_of_slices(shapes, message):
+    text = "kernel k(n: i64[B], X: f32[b: B, n[b], n[b]]) -> Y: f32[B] { Y[b] = sum(i,j) X[b,i,j] }"
+    with pytest.raises(LaylineError, match=message):
+        compiled(text, target="reference")(Ragged(normal(5), [0, 4, 5], shapes))
+
+
+def test_several_slices_at_once():
+    squares = Ragged(np.arange(6), [0, 1, 5, 6], np.array([[1, 1], [2, 2], [1, 1]]))
+    assert [each.tolist() for each in squares[1:]] == [[[1, 2], [3, 4]], [[5]]]
