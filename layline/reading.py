@@ -19,6 +19,7 @@ from layline.dialects.element_types import bfloat16
 from layline.dialects.upstream.verifier import verify
 from layline.dialects.weights import ParsedHandle, weight_of
 from layline.errors import LaylineError, Location
+from layline.files import decode_text, read_bytes
 from layline.parser.mlir import MlirParser
 from layline.printing import save, to_text, weights_path
 
@@ -44,18 +45,10 @@ def context(allow_unregistered: bool = False) -> Context:
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file, or of standard input for `-`."""
     where = Location(STDIN if path == "-" else os.fspath(path))
-    try:
-        if path != "-" and os.path.getsize(path) > MAX_BYTES:
-            raise LaylineError(f"the file is larger than {MAX_BYTES >> 30} GiB", where)
-        data = sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()
-        if data.startswith(_BYTECODE_MAGIC):
-            raise LaylineError("this is MLIR bytecode; print it as text with mlir-opt", where)
-        return data.decode("utf-8-sig")
-    except OSError as error:
-        raise LaylineError(f"cannot read: {error.strerror}", where) from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise LaylineError("the file is not UTF-8 text", where._replace(line=line)) from None
+    data = sys.stdin.buffer.read() if path == "-" else read_bytes(path, MAX_BYTES)
+    if data.startswith(_BYTECODE_MAGIC):
+        raise LaylineError("this is MLIR bytecode; print it as text with mlir-opt", where)
+    return decode_text(data, where)
 
 
 def _load_weights(path: Path, missing: Mapping[str, ParsedHandle]) -> None:
