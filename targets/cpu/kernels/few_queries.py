@@ -68,7 +68,7 @@ class FewQueries(Tiles):
 
         def body(inner: Scope, _: list[Value]) -> None:
             assert inner.lanes is not None
-            sums = b.read(totals, inner.counters[column], f32, inner.lanes.count)
+            sums = b.read(totals, inner.counters[column], f32, inner.lanes.width)
             inner.store(self.formula.stores[0], b.fmul(sums, scale))
 
         scope.sweep(column, (0, self.columns), self.lanes, body)

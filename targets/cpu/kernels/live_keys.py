@@ -82,7 +82,7 @@ class LiveKeys:
         if vector is None or not all(along_keys):
             return self._search(root.inside(counters, vector))
         first = counters[vector.loop]
-        count = vector.count if vector.active is None else b.min(vector.active, vector.count)
+        count = vector.width if vector.active is None else b.min(vector.active, vector.width)
         with b.loop(first, b.add(first, count), 1, self.nothing()) as query:
             own = self._search(root.inside({**counters, vector.loop: query.index}))
             query.carried = list(Span(*query.carried).union(b, own))
@@ -90,7 +90,7 @@ class LiveKeys:
 
     def _search(self, scope: Scope) -> Span:
         """Moves in from each end, until a key that some query may attend to."""
-        b, key_loop, lanes = self.b, self.attention.key_loop, scope.lanes and scope.lanes.count
+        b, key_loop, lanes = self.b, self.attention.key_loop, scope.lanes and scope.lanes.width
         scope.hoist([self.bound])
         width = lanes or self.attention.lanes
         position, ceiling = b.scratch(I64), b.scratch(f32, width)

@@ -38,10 +38,10 @@ _SUM_BLOCK = 1024  # Terms in one running sum, whose rounding error grows with t
 
 
 class Lanes(NamedTuple):
-    """`count` consecutive trips of `loop`, of which `active` (all, if None) really exist."""
+    """`width` consecutive trips of `loop`, of which `active` (all, if None) really exist."""
 
     loop: int
-    count: int
+    width: int
     active: Index | None = None
 
 
@@ -79,7 +79,7 @@ class Scope:
         if lanes is None:
             scope.mask = self.mask
         elif lanes.active is not None:
-            scope.mask = self.b.first_lanes(lanes.active, lanes.count)
+            scope.mask = self.b.first_lanes(lanes.active, lanes.width)
         return scope
 
     def hoist(self, roots: Iterable[Expr]) -> None:
@@ -117,7 +117,7 @@ class Scope:
         return self.known[expr]
 
     def spread(self, value: Value) -> Value:
-        return self.b.splat(value, self.lanes and self.lanes.count)
+        return self.b.splat(value, self.lanes and self.lanes.width)
 
     def store(self, store: Store, value: Value | None = None) -> None:
         value = self.spread(self.value(store.value) if value is None else value)
@@ -129,7 +129,7 @@ class Scope:
     def offset(self, access: Access) -> Index:
         """A scalar where the lanes' elements are neighbours, else one offset for each lane."""
         lanes = self.lanes
-        whole = lanes is not None and not self.placed.is_contiguous(access, lanes.loop, lanes.count)
+        whole = lanes is not None and not self.placed.is_contiguous(access, lanes.loop, lanes.width)
         indices = [self._index(index, whole) for index in access.indices]
         return self.frame.buffers[access.tensor].offset(indices)
 
@@ -191,7 +191,7 @@ class Scope:
                 if isinstance(atom, int):
                     term = self.counters[atom]
                     if every_lane and self.lanes and atom == self.lanes.loop:
-                        term = b.add(b.lane_numbers(self.lanes.count), term)
+                        term = b.add(b.lane_numbers(self.lanes.width), term)
                 elif (term := self.known.get(Position(Affine(((atom, 1),))))) is None:
                     operands = b.unify(self._index(atom.dividend, every_lane), atom.divisor)
                     term = arithmetic.apply(b, "arith.floordivsi", operands, [INDEX] * 2, INDEX)
@@ -265,8 +265,8 @@ class Scope:
         offset = self.offset(access)
         if lanes_of(b.value(offset)):
             return b.gather(buffer.pointer, offset, buffer.element, self.mask)
-        if self.lanes and self.placed.is_contiguous(access, self.lanes.loop, self.lanes.count):
-            return b.read(buffer.pointer, offset, buffer.element, self.lanes.count, self.mask)
+        if self.lanes and self.placed.is_contiguous(access, self.lanes.loop, self.lanes.width):
+            return b.read(buffer.pointer, offset, buffer.element, self.lanes.width, self.mask)
         return b.read(buffer.pointer, offset, buffer.element)
 
     def _fold(self, fold: Fold) -> Value:
