@@ -339,11 +339,14 @@ def lower(
     )
     options = replace(options, shapes=typical, resident=tuple(map(free.index, sorted(resident))))
     _refuse_foreign_options(back_end, options)
+    passes = back_end.passes(options)
+    if options.dump_problem and not passes:
+        raise LaylineError(f"target '{target}' assigns no layouts, so it has no problem to dump")
     borrowed = BorrowedWeights(signature, weights)
     bind_weights(function, borrowed.weights)
     pass_context = context()
     unpad = () if mask is None else (UnpadPass(free.index(mask)),)
-    for step in (*unpad, *back_end.passes(options)):
+    for step in (*unpad, *passes):
         progress(step.name.removeprefix("layline-"))
         step.apply(pass_context, module)
     return options, borrowed

@@ -164,3 +164,14 @@ def test_a_simulator_gets_its_options_and_reports_cycles(run, monkeypatch):
     assert target.options == Options(precision="bf16", timing_only=True, trace="t", resident=(1, 2))
     assert "no results" in run(model, "--timing-only", "--check")[2]
     assert "tolerance 0.03" in run(model, "--inputs", MODELS / "jax_mlp.npz", "--check")[1]
+
+
+def test_a_dump_neither_overwrites_the_model_nor_goes_missing(tmp_path, capsys):
+    model, text = tmp_path / "same.mlir", "func.func @main(%x: f32) -> f32 { return %x : f32 }"
+    model.write_text(text)
+    assert main(["run", str(model), "--dump-problem", str(model)]) == 1
+    assert "would overwrite the model" in capsys.readouterr().err
+    assert model.read_text() == text
+    dump = str(tmp_path / "problem.json")
+    assert main(["run", str(model), "--target", "reference", "--dump-problem", dump]) == 1
+    assert "no problem to dump" in capsys.readouterr().err

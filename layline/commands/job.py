@@ -51,6 +51,9 @@ class Job:
         )
         source = "-" if args.model == "-" else Path(args.model)  # Never taken for IR text.
         self.module, self.function = api.read_model(source, args.entry)
+        for output in filter(None, (args.dump_problem, trace, getattr(args, "output", None))):
+            if isinstance(source, Path) and Path(output).exists() and source.samefile(output):
+                raise LaylineError("an output would overwrite the model", Location(output))
         self.signature = signature = logical_signature(self.function)
         self.weights = read_weights(signature, args.weights)
         self.shapes = read_shapes(signature, args.shape)
