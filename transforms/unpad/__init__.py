@@ -38,15 +38,21 @@ class UnpadPass(ModulePass):
             raise LaylineError(f"cannot read the mask '{self.mask}'; write it like 1 or arg1")
         if all(UNPADDED in function.attributes for function in open_functions(op)):
             return
-        for step in SimplifyPipeline().passes():
-            step.apply(ctx, op)
-            if isinstance(step, RecognizePass):
-                break
+        _simplify(ctx, op)
         functions = open_functions(op)
         public = [f for f in functions if f.sym_visibility in (None, StringAttr("public"))]
         for function in public or functions:
             if UNPADDED not in function.attributes:
+                if Mask.of(function, int(match[1])).skip_reshapes():
+                    _simplify(ctx, op)
                 _unpad(function, Mask.of(function, int(match[1])))
+
+
+def _simplify(ctx: Context, module: ModuleOp) -> None:
+    for step in SimplifyPipeline().passes():
+        step.apply(ctx, module)
+        if isinstance(step, RecognizePass):
+            break
 
 
 def _unpad(function: FuncOp, mask: Mask) -> None:

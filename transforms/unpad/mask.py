@@ -7,20 +7,24 @@ from math import inf
 from typing import NamedTuple
 
 import numpy as np
+from xdsl.builder import Builder
+from xdsl.dialects import arith, cf, tensor
 from xdsl.dialects.builtin import AnyFloat, ArrayAttr, DenseArrayBase, IntegerType, i1, i64
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, BlockArgument, SSAValue
+from xdsl.rewriter import InsertPoint
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.transforms.expressions import Constant, Expr, Read, compare
-from layline.transforms.extents import Extent, extent_of
+from layline.transforms.extents import Dim, Extent, extent_of, extents_of, materialize
 from layline.transforms.indexing import Affine
 
 UNPADDED = "ragged.unpadded"
 """Marks a function that has been unpadded: see `record`."""
 
 _LOW = -9984.0  # What bf16 makes of -10000, the highest bias in common use.
+_MISMATCH = "the mask must have the batch size and the length of the sequences that it masks"
 
 
 class Axes(NamedTuple):
@@ -81,6 +85,35 @@ class Mask(NamedTuple):
     @property
     def length(self) -> Extent:
         return extent_of(self.argument, self.axes.sequence)
+
+    def require_equal(self, builder: Builder, *sizes: Extent) -> None:
+        first, second = (materialize(builder, size) for size in sizes)
+        equal = builder.insert(arith.CmpiOp(first, second, "eq"))
+        check = builder.insert(cf.AssertOp(equal, _MISMATCH))
+        equal.location = check.location = self.argument.location
+
+    def skip_reshapes(self) -> bool:
+        """Replaces reshapes to another argument's sizes, as in `mask.view(batch, -1)`, by checks.
+
+        Returns whether there were any.
+        """
+        found = False
+        for flat in [use.operation for use in self.argument.uses]:
+            uses = flat.results[0].uses if isinstance(flat, tensor.CollapseShapeOp) else ()
+            for op in [use.operation for use in uses]:
+                if isinstance(op, tensor.ExpandShapeOp) and self._is_shaped_like(op.result):
+                    for sizes in zip(extents_of(op.result), extents_of(self.argument), strict=True):
+                        self.require_equal(Builder(InsertPoint.before(op)), *sizes)
+                    op.result.replace_all_uses_with(self.argument)
+                    found = True
+        return found
+
+    def _is_shaped_like(self, value: SSAValue) -> bool:
+        return value.type == self.argument.type and all(
+            isinstance(size, int)
+            or (isinstance(size, Dim) and isinstance(size.tensor, BlockArgument) and size.axis == n)
+            for n, size in enumerate(extents_of(value))
+        )
 
     def at(self, loops: Axes) -> Read:
         return read_at(self.argument, self.axes, loops)

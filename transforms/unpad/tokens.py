@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 from xdsl.builder import Builder
-from xdsl.dialects import arith, cf, tensor
+from xdsl.dialects import tensor
 from xdsl.dialects.builtin import AnyFloat
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint
@@ -24,15 +24,13 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.extents import Extent, empty, extents_of, materialize
+from layline.transforms.extents import Extent, empty, extents_of
 from layline.transforms.indexing import Affine, loop_indices
 from layline.transforms.scalar_regions import index_arithmetic
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.plan import Plan
 from layline.transforms.unpad.sites import Access, Site, index_expressions
 from layline.transforms.unpad.tables import Tables, build_tables
-
-_MISMATCH = "the mask must have the batch size and the length of the sequences that it masks"
 
 
 class Tokens:
@@ -71,10 +69,7 @@ class Tokens:
             pair = (wanted if loop is None else extents[loop]), wanted
             if pair[0] != wanted and pair not in self._checked:
                 self._checked.add(pair)
-                first, second = (materialize(builder, size) for size in pair)
-                equal = builder.insert(arith.CmpiOp(first, second, "eq"))
-                equal.location = mask.argument.location
-                builder.insert(cf.AssertOp(equal, _MISMATCH)).location = mask.argument.location
+                mask.require_equal(builder, *pair)
 
     def convert(
         self, site: Site, roots: Sequence[Expr], space: LoopSpace, loops: Axes

@@ -308,6 +308,13 @@ def test_attention_over_more_than_the_mask_says_why_it_stays_dense():
     assert any("not positions of the mask" in message for message in remarks)
 
 
+def test_a_mask_that_is_reshaped_to_the_batch_size():
+    model, _ = check(lambda net, x, mask: net.masked(x, mask.view(x.shape[0], -1)))
+    assert not padded_tensors(model)
+    with pytest.raises(layline.LaylineError, match="mask"):
+        model(torch.randn(3, 7, WIDTH), torch.ones(7, 3, dtype=torch.int64))
+
+
 def test_an_empty_batch():
     module, mask = Net(PACKED["mean"]).eval(), torch.tensor(MASKS[0])
     model, _ = unpadded(module, (torch.randn(3, 7, WIDTH), mask))
