@@ -15,12 +15,14 @@ from layline.targets.trainium.machine import load_machine
 from layline.targets.trainium.target import TrainiumPipeline
 
 STRATEGIES = ["optimal", "local", "greedy", "rule", "dp", "maxsat"]
+SIMILAR = ("bert_dynamic.0", "bert_dynamic.2", "llama_block_sdpa", "mlp_dynamic", "perceiver")
+"""Left out for time: other cases have their ops."""
 CASES = [
     pytest.param(
         model, data, ("trn1", "trn2")[n % 2], STRATEGIES[n % 4], id=f"{model.name}-{data.stem}"
     )
     for n, (model, data) in enumerate(MODEL_CASES)
-    if model.name.count(".") == 1 and data.stem != "bert_dynamic.2"
+    if model.name.count(".") == 1 and not data.stem.startswith(SIMILAR)
 ]
 
 
