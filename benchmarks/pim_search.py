@@ -65,7 +65,7 @@ def main() -> None:
     parser.add_argument("--kernels", type=int, default=12, help="for each machine")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--xgboost", action="store_true", help="try that predictor too")
-    parser.add_argument("--skip-attention", action="store_true", help="its search takes minutes")
+    parser.add_argument("--only", default="", help="gemv, attention, reduction or add")
     args = parser.parse_args()
     print(f"{'':36}{'plans':>8}{'pruned':>8}{'best':>8}{'kept':>7}  chosen / best (tuning time)")
     for name in args.machine or (ATTACC, HBM_PIM, AIM):
@@ -73,7 +73,9 @@ def main() -> None:
         for machine in machines:  # Loads the simulator, and trains the predictor.
             tuner.tune(Task(machine, gemv(1, 16, 16)))
         tasks = random_tasks(machines[0], args.seed)
-        wanted = (each for each in tasks if not (args.skip_attention and "attention" in each[0]))
+        wanted = (
+            each for each in islice(tasks, 100 * args.kernels) if each[0].startswith(args.only)
+        )
         for label, task in islice(wanted, args.kernels):
             chosen = []
             for machine in machines:

@@ -18,8 +18,7 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = list(sys.argv[1:] if argv is None else argv)
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="layline", description="A tensor compiler that chooses layouts for whole models."
     )
@@ -30,8 +29,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = import_module(f"layline.commands.{name}")
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
-    args = parser.parse_args(argv)
-    try:
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:  # Importing a command is slow enough for Ctrl-C to arrive during it.
+        args = _parse(list(sys.argv[1:] if argv is None else argv))
         status = args.run(args)
         sys.stdout.flush()
         return status

@@ -143,7 +143,7 @@ def _undominated(
 
     One that is beaten by only a few may still win, by the controller's order or a refresh.
     """
-    rivals = 2 if task.machine.kind == AIM else 4  # AiM neither reorders nor refreshes.
+    rivals = 1 if task.machine.kind == AIM else 4  # AiM neither reorders nor refreshes.
     kept: list[tuple[float, ...]] = []
     for amount, equals in groupby(drafts, itemgetter(0)):
         if amount > most_work():
