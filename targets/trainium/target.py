@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
+from layline.dialects.diagnostics import error_at
 from layline.targets.common.signature import Signature
 from layline.targets.common.weights import copy_stored_weights
 from layline.targets.trainium.costs import TrainiumCosts
@@ -24,6 +25,7 @@ from layline.transforms.shape_hints import parse_shape_hints
 from layline.transforms.specialize import SpecializePass, dynamic_arguments
 from layline.transforms.symbols import find_entry
 from layline.transforms.target import Executable, Options, Target
+from layline.transforms.unpad.mask import UNPADDED
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,10 @@ class _LowerStatic(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         functions = [each for each in op.ops if isinstance(each, FuncOp)]
         public = [f for f in functions if getattr(f.sym_visibility, "data", "public") == "public"]
+        for function in public:
+            if UNPADDED in function.attributes:
+                message = f"target '{TARGET}' does not take --mask"
+                raise error_at(function, f"{message}: its sizes cannot depend on the data")
         if not any(dynamic_arguments(f) or MACHINE in f.attributes for f in public):
             self.pipeline.apply(ctx, op)
 

@@ -108,6 +108,11 @@ def test_tensors_that_do_not_fit_together_are_spilled(machine_file):
     assert small.statistics()["sbuf_bytes_per_partition"] <= 48 << 10
 
 
+def test_a_mask_is_refused_by_name():
+    with pytest.raises(layline.LaylineError, match="does not take --mask"):
+        compiled("bert_dynamic", mask=1)
+
+
 def test_a_token_outside_the_table_is_a_located_error():
     (ids, mask), _ = load_case("bert_dynamic.1")
     with pytest.raises(layline.LaylineError, match=r"bert_dynamic.mlir:\d+:\d+: .*smaller than"):
