@@ -32,6 +32,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def _silence_output() -> None:
+    """Exiting would flush standard output, and fail again."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     try:  # Importing a command is slow enough for Ctrl-C to arrive during it.
         args = _parse(list(sys.argv[1:] if argv is None else argv))
@@ -41,9 +46,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except LaylineError as error:
         print(error, file=sys.stderr)
         return 1
-    except BrokenPipeError:  # The reader, such as `head`, has left. Exiting would flush again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader, such as `head`, has left.
+        _silence_output()
         return 141
+    except OSError as error:  # Such as a full disk under standard output.
+        print(LaylineError(str(error)), file=sys.stderr)
+        _silence_output()
+        return 1
     except KeyboardInterrupt:
         return 130
 

@@ -1,5 +1,6 @@
 """layline-opt as a command."""
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -104,7 +105,9 @@ def test_printing_and_timing_inside_a_pipeline(opt):
     status, output, errors = opt(text, "-p", "layline-simplify", *options)
     assert status == 0
     assert errors.count("// IR after") == 1 and "Pass layline-fuse took" in errors
-    assert "dense_resource<__elided__>" in output and "dialect_resources" not in output
+    assert "dense_resource<__elided__>" in output
+    blobs = re.findall(r'"0x([0-9A-F]+)"', output)
+    assert all(len(blob) // 8 - 1 <= 16 for blob in blobs)  # Words, less the alignment.
     assert opt(output)[0] == 0
 
 

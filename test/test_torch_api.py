@@ -418,3 +418,13 @@ def test_backend_refuses_unknown_options_and_written_buffers():
     counter = module_of(lambda self, x: x + self.count.add_(1), count=torch.zeros(1))
     with pytest.raises(LaylineError, match="writes to a parameter or buffer"):
         torch.compile(counter, backend="layline")(torch.zeros(6))
+
+
+def test_a_long_cumsum_does_not_drift():
+    class Totals(torch.nn.Module):
+        def forward(self, x):
+            return x.cumsum(0)
+
+    x = torch.full((1 << 20,), 0.1)
+    model = layline.compile(Totals().eval(), example_inputs=(x,))
+    torch.testing.assert_close(model(x), x.cumsum(0), rtol=1e-6, atol=0)

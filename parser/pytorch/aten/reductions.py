@@ -167,7 +167,10 @@ def scanned(b: Builder, kind: str, x: Tensor, axis: int) -> Tensor:
 
 
 def _scan(kind: str, b: Builder, x: Tensor, dim: int, **_: Any) -> Tensor:
-    x = b.convert(b.convert(x, b.result.dtype), working_dtype(b.result.dtype))
+    dtype = b.result.dtype
+    # As in PyTorch, a float32 total is kept in float64, since a long one would drift.
+    total = torch.float64 if dtype == torch.float32 else working_dtype(dtype)
+    x = b.convert(b.convert(x, dtype), total)
     return _finished(b, scanned(b, kind, x, x.axis(dim)) if x.rank else x)
 
 
