@@ -217,7 +217,9 @@ class Gemm:
         most = -(-row_bytes // min(self.tiles if isinstance(self.tiles, int) else 2, 8))
         per_trip = b.min(b.ceildiv(row_bytes, tiles), most)
 
-        def prefetch(place: Index, rows: int) -> Prefetch:
+        def prefetch(place: Index, rows: int) -> Prefetch | None:
+            if rows == 1:  # Its own loads are one dense stream, which the hardware follows better.
+                return None
             # Tiles are balanced, so one of under half the full height is the only one.
             if is_constant(self.tiles, 1) or 2 * rows < self.schedule.rows:
                 return Prefetch(
