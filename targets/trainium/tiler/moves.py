@@ -32,6 +32,7 @@ from layline.targets.trainium.tiler.views import (
     View,
     fitting_steps,
     span_of,
+    view_of,
 )
 from layline.transforms.evaluator.numbers import is_float
 from layline.transforms.indexing import Affine
@@ -247,7 +248,7 @@ class Mover:
         loops = [loop for loop in (*source.loops, source.along) if loop not in (along, None)]
         order = sorted(meanings, key=lambda loop: max(map(rank, meanings[loop].loops)))
         with scope.with_ranges(ranges) as inner:
-            packed = _packed(stored.buffer, own, inner, along, self.width(along), order)
+            packed = _packed(stored, own, inner, along, self.width(along), order)
             is_plain = not packed and source.along in (None, along)
             is_plain = is_plain and self.better_partition_loop(source, along, inner) is None
             is_loaded = packed or (source.along is None and (is_plain or self.way == "dma"))
@@ -291,7 +292,7 @@ def _box(
 
 
 def _packed(
-    buffer: Buffer | Rotation,
+    stored: View,
     indices: Sequence[Affine],
     scope: Scope,
     along: int,
@@ -299,9 +300,12 @@ def _packed(
     order: Sequence[int],
 ) -> tuple[Buffer, Number] | None:
     """A constant laid out as the very tiles that are loaded, and the offset of the current one."""
-    loops = [index.loop for index in indices]
+    buffer, loops = stored.buffer, [index.loop for index in indices]
     contents = buffer.contents if isinstance(buffer, Buffer) else None
     if contents is None or None in loops or len(set(loops)) < len(loops):
+        return None
+    assert isinstance(buffer, Buffer)
+    if stored != view_of(buffer, contents.layout, contents.weight.shape):  # It was reshaped.
         return None
     outer, inner, positions = list[Factor](), dict[int, list[Factor]](), list[Number]()
     for dim, (loop, extent) in enumerate(zip(loops, contents.weight.shape, strict=True)):

@@ -198,3 +198,17 @@ def test_an_op_too_large_to_tile_is_refused(machine_file):
 def test_a_model_too_large_to_run_is_refused(size, message):
     with pytest.raises(layline.LaylineError, match=message):
         layline.compile(matmul(size, size, size), target="trainium", timing_only=True)
+
+
+@pytest.mark.parametrize("shape", [(6, 4), (24,), (2, 3, 4)])
+def test_a_pinned_constant_is_read_in_the_shape_of_its_view(shape):
+    t, sizes = f"tensor<{'x'.join(map(str, shape))}xf32>", f"tensor<{len(shape)}xi64>"
+    check(f"""func.func @main(%x: {t}) -> {t} {{
+      %c = arith.constant dense<{np.arange(24.0).reshape(4, 6).tolist()}> : tensor<4x6xf32>
+      %p = layout.pin %c as #layout.tiled<(d0, d1)> : tensor<4x6xf32>
+      %s = arith.constant dense<{list(shape)}> : {sizes}
+      %v = tensor.reshape %p(%s) : (tensor<4x6xf32>, {sizes}) -> {t}
+      %q = layout.pin %v as {LayoutAttr(Layout.row_major(len(shape)))} : {t}
+      %r = arith.addf %x, %q : {t}
+      return %r : {t}
+    }}""")
