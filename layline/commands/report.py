@@ -20,6 +20,7 @@ from layline.report.strategies import compare_strategies
 from layline.report.times import read_times, repeat
 from layline.transforms.assign_layouts.observing import Assignment, observing
 from layline.transforms.evaluator.interpreter import format_shape
+from layline.transforms.specialize import dynamic_arguments
 from layline.transforms.symbols import find_entry
 from layline.transforms.target import find_target
 
@@ -63,13 +64,16 @@ def _page(args: argparse.Namespace, progress: Progress) -> str:
     progress("reading")
     with observing(observe), handling_remarks(lambda *remark: remarks.append(remark)):
         with without_garbage_collection():
-            job = Job(args, timing_only="timing_only" in find_target(args.target).extra_options)
+            is_simulated = "timing_only" in find_target(args.target).extra_options
+            job = Job(args, timing_only=is_simulated)
+            # A simulated target may lower a dynamic model only as it loads it for some shapes.
+            needs_shapes = is_simulated and bool(dynamic_arguments(job.function))
             entry, tables = job.function.sym_name.data, padding.ragged_tables(job.function)
-            if args.inputs is not None or not args.no_run:
+            if args.inputs is not None or needs_shapes or not args.no_run:
                 job.choose_inputs(args.inputs, seed=0)
                 job.price_made_up_shapes()
-            model = job.lower(progress) if args.no_run else job.build(progress)
-        if model is not None:
+            model = job.lower(progress) if args.no_run and not needs_shapes else job.build(progress)
+        if model is not None and not args.no_run:
             progress("running")
             inputs = dict(zip(job.free, job.run(model).inputs, strict=True))
             arguments = [array for number, array in inputs.items() if number not in model.state]

@@ -157,8 +157,9 @@ def test_padding_that_ragged_tensors_save(tmp_path):
     assert [row[1:3] for row in page.rows("padding")] == [["18", "10"]]
 
 
-def test_another_machine_gets_predictions(tmp_path):
-    page = report(tmp_path, EXAMPLES / "classifier.mlir", "--machine", "rvv", "--no-run")
+@pytest.mark.parametrize("options", [("--machine", "rvv"), ("--target", "trainium")])
+def test_another_machine_gets_predictions(tmp_path, options):
+    page = report(tmp_path, EXAMPLES / "classifier.mlir", *options, "--no-run")
     assert "Nothing was timed" in page.section("times") and page.rows("times")
 
 
