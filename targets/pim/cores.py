@@ -4,7 +4,7 @@ Every channel and core of a group acts at once. The arrays here start with six a
 that share the batch, the outputs and the depth, and then the cores that do. Each MAC rounds once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 
 import numpy as np
@@ -39,7 +39,7 @@ _ELEMENTWISE = {
 }
 
 
-def largest_finite(array: np.ndarray, axis: int | None = None) -> np.ndarray:
+def largest_finite(array: np.ndarray, axis: int | tuple[int, ...] | None = None) -> np.ndarray:
     magnitudes = np.abs(array.astype(np.float32, copy=False))
     return magnitudes.max(axis, where=np.isfinite(magnitudes), initial=0, keepdims=axis is not None)
 
@@ -47,6 +47,18 @@ def largest_finite(array: np.ndarray, axis: int | None = None) -> np.ndarray:
 def _unit_scale(largest: np.ndarray) -> np.ndarray:
     """The power of two that takes a magnitude to between a half and 1."""
     return np.ldexp(1.0, -np.frexp(largest)[1].clip(-120, 120))
+
+
+def levelled(matrix: np.ndarray, output_axes: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Scales every column up to the largest, exactly, and gives the factors for the vector.
+
+    The vector's largest element then makes the largest product, so one scale suits the whole sum.
+    """
+    largest = largest_finite(matrix, output_axes)
+    exponents = np.frexp(largest)[1]
+    shifts = np.where(largest > 0, np.frexp(largest.max())[1] - exponents, 0)
+    factors = np.ldexp(1.0, -shifts) * matrix.any(output_axes, keepdims=True)
+    return np.ldexp(matrix.astype(np.float32), shifts).astype(matrix.dtype), factors
 
 
 class Matrix:
@@ -237,6 +249,15 @@ def run_elementwise(
             case Store(address, bursts):
                 result[:, address : address + bursts] = held[:, :bursts]
     return result
+
+
+def chain_values(kernel: Kernel, inputs: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """Each operand and intermediate result of an elementwise kernel, in a wider format."""
+    held = np.zeros((), np.float32)
+    for name, tensor, constant in kernel.operations:
+        operand = np.asarray(constant if tensor is None else inputs[tensor], np.float32)
+        held = _ELEMENTWISE[name](held, operand)
+        yield from (operand, held)
 
 
 def is_in_range(array: np.ndarray, dtype: np.dtype) -> bool:

@@ -12,7 +12,14 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import Layout
 from layline.dialects.pim.steps import Apply, Clear, Mac, Program, Read, Softmax, Step, Store, Write
-from layline.targets.pim.cores import Matrix, is_in_range, run_elementwise, run_products
+from layline.targets.pim.cores import (
+    Matrix,
+    chain_values,
+    is_in_range,
+    levelled,
+    run_elementwise,
+    run_products,
+)
 from layline.targets.pim.kinds import Kind
 from layline.targets.pim.loops import registers
 from layline.targets.pim.matching import SizedMatch
@@ -39,6 +46,7 @@ class Launch:
         order = [loop for group in groups for loop in group]
         others = [loop for loop in range(len(self._box)) if loop not in order]
         read = access.read(array, self._box).transpose(order + others)
+        read = read[(..., *[slice(1)] * len(others))]
         shape = [len(self._box[loop]) for loop in order] + [1] * len(others)
         return np.broadcast_to(read, shape).reshape([self._sized.count(each) for each in groups])
 
@@ -83,14 +91,14 @@ class Launch:
         arrays = [self._frame.values[v] for v in self._match.tensors if v.owner is not self._op]
         if self._match.form == ELEMENTWISE:
             return self._elementwise(kind, program, arrays, layouts[0])
-        packers = (layout.pack for layout in layouts)
-        matrices = list(map(Matrix, kind.tilings, arrays, packers))
         vectors = None
         if (vector := self._match.vector) is not None:
             access = Access(map_of(vector.indices, len(self._box)).data)
             depth = self._sized.roles[0][DEPTH]
             vectors = self._arranged(self._frame.values[vector.value], access, depth)
-            vectors = vectors.astype(np.float64)
+            arrays[0], factors = self._levelled(arrays[0])
+            vectors = vectors.astype(np.float64) * factors
+        matrices = list(map(Matrix, kind.tilings, arrays, (layout.pack for layout in layouts)))
         if isinstance(self._op, GenericOp):
             init = self._frame.values[self._op.outputs[0]]
             sums = self._placed(run_products(program, matrices, vectors), init.shape)
@@ -101,6 +109,13 @@ class Launch:
         loops = Access(self._op.indexing_maps.data[-1].data).permutation() or ()
         result = self._placed(rows, [len(self._box[loop]) for loop in loops])
         return to_float(result, dtype_of(self._op.result.type))
+
+    def _levelled(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        indices, (_, outputs, depth) = self._match.banked[0].indices, self._sized.roles[0]
+        axes = tuple(axis for axis, index in enumerate(indices) if index.loop in outputs)
+        scaled, factors = levelled(matrix, axes)
+        access = Access(map_of(indices, len(self._box)).data)
+        return scaled, self._arranged(np.broadcast_to(factors, matrix.shape), access, depth)
 
     def _score_rows(self, members: np.ndarray, vector: int, raw: np.ndarray) -> np.ndarray:
         return self._scored(raw, [extra[members, vector] for extra in self._extras])
@@ -122,10 +137,9 @@ class Launch:
         packed = [layout.pack(array.astype(dtype)) for array in arrays]
         banks = run_elementwise(program, kind.kernel, kind.tilings[0], packed)
         result = layout.unpack(banks, arrays[0].shape)
-        constants = (np.array(operation.constant) for operation in kind.kernel.operations)
         is_native = all(each == dtype for each in (wanted, *(array.dtype for array in arrays)))
         if not is_native and not (
-            all(is_in_range(array, dtype) for array in (*arrays, *constants, result))
+            all(is_in_range(array, dtype) for array in chain_values(kind.kernel, arrays))
             and (np.isfinite(result) | ~np.all([np.isfinite(x) for x in arrays], axis=0)).all()
         ):
             raise error_at(self._op, f"a value is outside the range of the cores' {dtype} numbers")

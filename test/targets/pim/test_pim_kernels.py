@@ -239,3 +239,23 @@ def test_data_that_exceeds_the_banks(tmp_path):
     model = layline.compile(attention(4, "?", 32, 32), resident=[1, 2], **options)
     with pytest.raises(layline.LaylineError, match="the data exceeds the banks"):
         model(*attention_inputs(4, 2000, 32, 32))
+
+
+@pytest.mark.parametrize(("element", "decades"), [("f16", 3), ("f32", 9)])
+def test_columns_of_very_different_sizes(element, decades):
+    formula, sizes = "bk,bkn->bn", {"b": 2, "n": 300, "k": 200}
+    vector, matrix, init = product_inputs(formula, sizes, element)
+    scales = np.logspace(-decades, decades, 400).reshape(200, 2).T.astype(DTYPES[element])
+    matrix[:, 0] = 0
+    inputs = [vector / scales, matrix * scales[..., None], init]
+    run_checked(einsum(formula, element, **sizes), inputs, resident=1)
+
+
+def test_an_intermediate_value_that_underflows_is_an_error():
+    source = """kernel scaled(A: f32[N], B: f32[N]) -> C: f32[N] {
+      C[i] = A[i] * B[i] * 10000.0
+    }"""
+    model = layline.compile(source, target="pim", machine="hbm-pim", layout="rule")
+    small = np.full(999, 1e-4, np.float32)
+    with pytest.raises(layline.LaylineError, match="outside the range of the cores' float16"):
+        model(small, small)
