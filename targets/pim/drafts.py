@@ -10,7 +10,7 @@ from layline.targets.pim.estimates import Task, merge_cost
 from layline.targets.pim.host import predict_transfer
 from layline.targets.pim.kinds import kind_of
 from layline.targets.pim.loops import items_per_pass
-from layline.targets.pim.machine import AIM, HBM_PIM, LANES, Machine
+from layline.targets.pim.machine import AIM, ATTACC, HBM_PIM, LANES, Machine
 from layline.targets.pim.tiling import (
     ATTENTION,
     BATCH,
@@ -91,7 +91,9 @@ def _families(task: Task, pruned: bool) -> Iterator[Family]:
             left = list(map(ceil_div, own.sizes, channels))
             left[lanes] = ceil_div(left[lanes], LANES)
             bursts, count = ceil_div(own.sizes[lanes], LANES), channels[lanes]
-            if pruned and kernel.form != ATTENTION and _is_duplicate(bursts, count, count - 1):
+            # The host reads AttAcc's outputs packed, so more channels shorten the merge.
+            is_packed = kernel.form == ATTENTION or (machine.kind == ATTACC and lanes == OUTPUTS)
+            if pruned and not is_packed and _is_duplicate(bursts, count, count - 1):
                 continue
             for split in cores:
                 b, n, k = split
@@ -141,10 +143,11 @@ def _undominated(
 ) -> Iterator[Tiling]:
     """Drops a draft that equals another in work and burdens, or that several others beat.
 
-    One that is beaten by only a few may still win, by the controller's order or a refresh.
+    One that is beaten by only a few may still win, by the controller's order or a refresh. So may
+    an equal with other loops on AttAcc, where they decide which transfers overlap with MACs.
     """
     rivals = 1 if task.machine.kind == AIM else 4  # AiM neither reorders nor refreshes.
-    kept: list[tuple[float, ...]] = []
+    kept: dict[tuple[float, ...], set[tuple[int, ...]]] = {}
     for amount, equals in groupby(drafts, itemgetter(0)):
         if amount > most_work():
             return
@@ -153,8 +156,11 @@ def _undominated(
         for burdens, tiling in sorted(burdened, key=itemgetter(0)):
             own = (amount, *burdens)
             better = (other for other in kept if all(map(le, other, own)))
-            if own not in kept and len(list(islice(better, rivals))) < rivals:
-                kept.append(own)
+            if own not in kept and len(list(islice(better, rivals))) == rivals:
+                continue
+            loops = tuple(tiling.shares) if task.machine.kind == ATTACC else ()
+            if loops not in kept.setdefault(own, set()):
+                kept[own].add(loops)
                 yield tiling
 
 

@@ -8,7 +8,16 @@ from layline.targets.pim.drafts import all_plans, is_valid, pruned_plans
 from layline.targets.pim.estimates import Task, measure, predict
 from layline.targets.pim.host import transfer_stream
 from layline.targets.pim.machine import load_machine
-from layline.targets.pim.tiling import ATTENTION, PRODUCT, Footprint, Kernel, Product, work
+from layline.targets.pim.tiling import (
+    ATTENTION,
+    OUTPUTS,
+    PRODUCT,
+    Draft,
+    Footprint,
+    Kernel,
+    Product,
+    work,
+)
 from layline.targets.pim.timing import simulate
 from layline.targets.pim.tuner import mac_cycles, tune
 
@@ -41,6 +50,18 @@ def test_against_exhaustive_search(machine, sizes, tmp_path):
     assert least_cycles(task, kept) == best
     assert chosen.cycles <= 1.03 * best
     assert predict(task, task.tilings(chosen.plan)) == pytest.approx(chosen.cycles, rel=0.08)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "best"),
+    [
+        ((60, 854, 85), Draft((15, 1, 1), (4, 2, 8), OUTPUTS)),  # Ties with one of other loops.
+        ((17, 899, 152), Draft((1, 16, 1), (1, 4, 16), OUTPUTS)),  # As many bursts as on 15.
+    ],
+)
+def test_pruning_keeps_drafts_that_only_seem_duplicates(sizes, best):
+    task = Task(load_machine("attacc"), gemv(*sizes))
+    assert tune(task).cycles <= measure(task, (best,)).total.cycles
 
 
 @pytest.mark.parametrize("machine", MACHINES)
