@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, overload
 
 from layline import api
@@ -60,7 +60,8 @@ class Kernel:
         if isinstance(dynamic, Mapping):
             keys = (name, position, f"arg{position}")
             free = next((dynamic[key] for key in keys if key in dynamic), ())
-        free = {axis % tensor.dim() for axis in ([free] if isinstance(free, int) else free)}
+        axes = free if isinstance(free, Iterable) else [free]  # Compiling refuses the wrong ones.
+        free = {axis + tensor.dim() * (axis < 0) for axis in axes if isinstance(axis, int)}
         return tensor.dtype, tuple(-1 if n in free else size for n, size in enumerate(tensor.shape))
 
     def _module(self, constants: Mapping[str, Any]) -> Any:

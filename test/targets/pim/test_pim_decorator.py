@@ -44,6 +44,8 @@ def test_mistakes():
         (lambda: layline.kernel("pim"), "takes a function, not a str"),
         (lambda: double(), "missing a required argument"),
         (lambda: double([torch.ones(1)]), "'x' holds a Tensor"),
+        (lambda: layline.kernel(lambda x: x, dynamic={"x": [0]})(torch.ones(())), "has no axis 0"),
+        (lambda: layline.kernel(lambda x: x, dynamic={"x": None})(torch.ones(2)), "no axis None"),
         (double.statistics, "has not been called yet"),
     ]:
         with pytest.raises(layline.LaylineError, match=message):
