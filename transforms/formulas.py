@@ -180,7 +180,7 @@ class Formula:
 
     @cached_property
     def table_loops(self) -> frozenset[int]:
-        """The loops that must be unrolled: those that index a table, and the rest of their folds."""
+        """The loops to unroll: those that index a table, and the rest of their folds."""
         tables = (self.free_loops[expr] for expr in self.expressions if isinstance(expr, Table))
         loops = frozenset[int]().union(*tables)
         return loops.union(*(fold.loops for fold in self.folds if not loops.isdisjoint(fold.loops)))

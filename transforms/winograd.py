@@ -181,7 +181,7 @@ class _Rewrite:
         new: Sequence[int],
         channel: int,
     ) -> Read:
-        """Multiplies by `matrix` along the height and then the width, taking loops `old` to `new`."""
+        """Multiplies by `matrix` along the height, then the width: loops `old` become `new`."""
         table = _constant(space.builder, Weight.of(matrix.astype(np.float32)), self.op)
         for axis, pair in enumerate([(new[0], old[1]), new]):
             term = apply("arith.mulf", Read(table, loop_indices([new[axis], old[axis]])), value)
