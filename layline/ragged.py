@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from layline.errors import LaylineError
+
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
@@ -23,6 +25,9 @@ class Ragged:
 
     @classmethod
     def from_lengths(cls, values: Any, lengths: Sequence[int] | np.ndarray) -> Ragged:
+        lengths = np.asarray(lengths)
+        if lengths.size and lengths.dtype.kind not in "iu":
+            raise LaylineError(f"lengths must be integers, not {lengths.dtype}")
         return cls(values, np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
 
     @property

@@ -251,3 +251,8 @@ def test_bad_shapes_of_slices(shapes, message):
 def test_several_slices_at_once():
     squares = Ragged(np.arange(6), [0, 1, 5, 6], np.array([[1, 1], [2, 2], [1, 1]]))
     assert [each.tolist() for each in squares[1:]] == [[[1, 2], [3, 4]], [[5]]]
+
+
+def test_fractional_lengths_are_refused():
+    with pytest.raises(layline.LaylineError, match="lengths must be integers"):
+        layline.Ragged.from_lengths(np.zeros(3), [1.5, 1.5])
