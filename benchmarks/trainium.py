@@ -28,8 +28,8 @@ from layline.targets.common.signature import Signature
 from layline.targets.trainium.kernels import Kernel, is_argument
 from layline.targets.trainium.machine import Machine, load_machine
 from layline.targets.trainium.rules import PARTITIONS
-from layline.transforms.expressions import Gather, Read
-from layline.transforms.inlining import COMPUTE_OPS
+from layline.transforms.compute.expressions import Gather, Read
+from layline.transforms.compute.inlining import COMPUTE_OPS
 from layline.transforms.pipelines import SimplifyPipeline
 from layline.transforms.symbols import find_entry
 

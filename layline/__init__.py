@@ -7,8 +7,8 @@ from layline.errors import LaylineError
 
 if TYPE_CHECKING:
     from layline.api import Model, compile
-    from layline.kernel_decorator import kernel
-    from layline.ragged import Ragged
+    from layline.pytorch.decorator import kernel
+    from layline.ragged.batch import Ragged
     from layline.reading import context, parse
     from layline.saving import load
 
@@ -17,10 +17,10 @@ __all__ = ["LaylineError", "Model", "Ragged", "compile", "context", "kernel", "l
 # Loaded on first use, so that the solvers and `layline --help` never pay for xDSL.
 _LAZY = {
     "Model": "api",
-    "Ragged": "ragged",
+    "Ragged": "ragged.batch",
     "compile": "api",
     "context": "reading",
-    "kernel": "kernel_decorator",
+    "kernel": "pytorch.decorator",
     "load": "saving",
     "parse": "reading",
 }

@@ -26,26 +26,26 @@ from layline.arguments import (
 from layline.errors import LaylineError
 from layline.printing import save
 from layline.progress import Progress
-from layline.ragged_calls import RaggedCalls
+from layline.ragged.calls import RaggedCalls
 from layline.reading import context, parse, verify, without_garbage_collection
 from layline.solvers.layout.strategies import STRATEGIES
 from layline.state import StateSource, declare_state
 from layline.targets.common.signature import Signature
 from layline.targets.common.stored import logical_signature
-from layline.transforms.bind_weights import bind_weights
-from layline.transforms.state import State
-from layline.transforms.stored_arguments import state_results
+from layline.transforms.arguments.bind_weights import bind_weights
+from layline.transforms.arguments.state import State
+from layline.transforms.arguments.stored_arguments import state_results
 from layline.transforms.symbols import find_entry, isolate_entry
 from layline.transforms.target import Executable, Options, Target, find_target
-from layline.transforms.timeline import Timeline
+from layline.transforms.target.timeline import Timeline
 from layline.transforms.unpad import UnpadPass
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torch.nn import Module
 
-    from layline.torch_export import Dynamic
-    from layline.torch_model import Convention
+    from layline.pytorch.export import Dynamic
+    from layline.pytorch.model import Convention
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | ModuleOp
@@ -192,7 +192,7 @@ def compile(
     with without_garbage_collection(), Progress() as progress:
         imported = None
         if _is_pytorch(model):
-            from layline.torch_model import TorchModel
+            from layline.pytorch.model import TorchModel
 
             imported = TorchModel(model, example_inputs, dynamic, weights, state, progress)
             module, function = imported.module, find_entry(imported.module, entry)

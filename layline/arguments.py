@@ -13,7 +13,7 @@ from layline.arrays import read_arrays
 from layline.dialects.weights import Weight
 from layline.errors import LaylineError, Location
 from layline.targets.common.signature import Parameter, Signature
-from layline.transforms.shape_hints import parse_shape_hints
+from layline.transforms.arguments.shape_hints import parse_shape_hints
 
 Arg = int | str
 """An argument's index, or `argN`."""

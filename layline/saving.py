@@ -31,7 +31,7 @@ from layline.errors import LaylineError, Location
 from layline.files import replacing
 from layline.parser.kernel_language.declarations import Formula
 from layline.printing import Style, to_text
-from layline.ragged_calls import RaggedCalls
+from layline.ragged.calls import RaggedCalls
 from layline.reading import context, parse_text, without_garbage_collection
 from layline.targets.common.signature import Signature
 from layline.targets.cpu.machine import host_machine
@@ -135,7 +135,7 @@ def _write(model: Model, file: IO[bytes]) -> None:
         "native": program.native,
     }
     if model.convention is not None:
-        from layline.torch_saving import describe
+        from layline.pytorch.saving import describe
 
         manifest["torch"] = describe(model.convention)
     if model.ragged_calls is not None:
@@ -225,7 +225,7 @@ def _read(archive: Archive, threads: int | None, recompile: bool) -> Model:
         _restore_ragged_calls(model, find_entry(module, entry), manifest["ragged"])
     if "torch" in manifest:
         try:
-            from layline.torch_saving import restore
+            from layline.pytorch.saving import restore
         except ModuleNotFoundError as error:
             message = f"the model takes PyTorch tensors, but {error.name} is not installed"
             raise LaylineError(message, archive.location) from None

@@ -10,7 +10,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import SSAValue
 
 from layline.dialects.diagnostics import error_at
-from layline.ragged_signature import made_up_sizes
+from layline.ragged.signature import made_up_sizes
 from layline.targets.common.signature import Parameter
 from layline.targets.common.stored import logical_signature
 

@@ -10,8 +10,8 @@ from xdsl.dialects.func import FuncOp
 from layline.arguments import Arg, numbered
 from layline.errors import LaylineError
 from layline.targets.common.signature import Signature
-from layline.transforms.state import State
-from layline.transforms.stored_arguments import pair_state, state_results
+from layline.transforms.arguments.state import State
+from layline.transforms.arguments.stored_arguments import pair_state, state_results
 
 StateSource = Arg | Iterable[Arg] | Mapping[Any, Any]
 """Arguments, each perhaps with its result: `[1, 2]`, `{1: 0}` or `arg1=out0,arg2`."""

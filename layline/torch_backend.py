@@ -15,8 +15,8 @@ from torch.fx.traceback import preserve_node_meta
 from layline import api
 from layline.errors import LaylineError
 from layline.parser.pytorch.sizes import expression_of
-from layline.torch_model import NO_GRADIENTS
-from layline.torch_weights import version_of
+from layline.pytorch.model import NO_GRADIENTS
+from layline.pytorch.weights import version_of
 
 OPTIONS = (
     "target",

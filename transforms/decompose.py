@@ -17,7 +17,7 @@ from layline.dialects import nn
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import ConvertOp, layout_of
 from layline.dialects.tensor_types import tensor_type
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Accumulator,
     Apply,
@@ -30,11 +30,11 @@ from layline.transforms.expressions import (
     compare,
     reindex,
 )
-from layline.transforms.extents import Extent, empty, extent_of, extents_of, materialize
+from layline.transforms.compute.extents import Extent, empty, extent_of, extents_of, materialize
+from layline.transforms.compute.indexing import Affine, indices_of, loop_indices
+from layline.transforms.compute.nests import Nest, Output
+from layline.transforms.compute.scalar_regions import Check, OpaqueOpError, read_block
 from layline.transforms.functions import open_functions
-from layline.transforms.indexing import Affine, indices_of, loop_indices
-from layline.transforms.nests import Nest, Output
-from layline.transforms.scalar_regions import Check, OpaqueOpError, read_block
 
 _add, _subtract, _multiply, _divide = (
     partial(apply, f"arith.{name}f") for name in ("add", "sub", "mul", "div")

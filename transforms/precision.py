@@ -17,15 +17,15 @@ from layline.dialects.element_types import dtype_of
 from layline.dialects.tensor_types import tensor_type
 from layline.dialects.weights import Weight, constant_of, make_constant
 from layline.errors import LaylineError
-from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.expressions import Accumulator, Apply, Constant, Expr, Read, apply
+from layline.transforms.compute.extents import extents_of
+from layline.transforms.compute.indexing import loop_indices
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import constant_op, scalar_expr
 from layline.transforms.decompose import converted
 from layline.transforms.evaluator.numbers import to_float
-from layline.transforms.expressions import Accumulator, Apply, Constant, Expr, Read, apply
-from layline.transforms.extents import extents_of
 from layline.transforms.functions import open_functions
-from layline.transforms.indexing import loop_indices
-from layline.transforms.nests import Nest
-from layline.transforms.scalar_regions import constant_op, scalar_expr
 
 PRECISIONS = {"f32": f32, "bf16": bf16}
 _VIEWS = (tensor.CollapseShapeOp, tensor.ExpandShapeOp, ragged.SliceOp)

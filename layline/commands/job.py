@@ -22,7 +22,7 @@ from layline.errors import LaylineError, Location
 from layline.seeded_inputs import candidate_inputs
 from layline.state import call_with_state, declare_state
 from layline.targets.common.stored import logical_signature
-from layline.transforms.stored_arguments import state_results
+from layline.transforms.arguments.stored_arguments import state_results
 
 Arrays = Sequence[np.ndarray]
 

@@ -16,7 +16,7 @@ from layline.errors import Location
 from layline.transforms.assign_layouts.observing import Assignment
 from layline.transforms.bufferize.outlining import kind_of
 from layline.transforms.bufferize.support import is_view
-from layline.transforms.kernels import outside_values
+from layline.transforms.compute.kernels import outside_values
 
 _TAG = "layline.report."
 

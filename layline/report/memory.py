@@ -12,8 +12,8 @@ from layline.dialects.memory.buffers import element_bytes, mixed_shape
 from layline.dialects.memory.liveness import Liveness, is_buffer
 from layline.report.charts import Block, Packing
 from layline.report.dataflow import node_number
-from layline.transforms.timeline import Placement, Timeline
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.target.timeline import Placement, Timeline
 
 _STEPS = "position among the ops that use memory"
 _NAMING_OPS = (memory.ArenaOp, memory.BufferOp, memory.ConstantOp, memory.ViewOp)

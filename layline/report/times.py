@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from layline.report.dataflow import Node, node_number
-from layline.transforms.timeline import Timeline
+from layline.transforms.target.timeline import Timeline
 
 _MOST_RUNS, _MOST_SECONDS = 15, 2.0
 _FINEST_GAP = 1 / 1500  # Of the whole run: about a pixel.

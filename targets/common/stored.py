@@ -10,8 +10,8 @@ from xdsl.dialects.func import FuncOp
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import Layout, layout_of
 from layline.targets.common.signature import Signature
-from layline.transforms.state import Key, Slot, State
-from layline.transforms.stored_arguments import (
+from layline.transforms.arguments.state import Key, Slot, State
+from layline.transforms.arguments.stored_arguments import (
     state_results,
     stored_types,
     updates_in_place,

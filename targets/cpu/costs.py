@@ -17,13 +17,13 @@ from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.attention import attention_orders
 from layline.targets.cpu.plans.loops import conversion_cycles
 from layline.targets.cpu.plans.products import Product, best_tile, products
-from layline.transforms.expressions import Read
-from layline.transforms.formulas import Access
-from layline.transforms.inlining import COMPUTE_OPS
-from layline.transforms.kernels import outside_values, tied_inits
-from layline.transforms.layout_costs import Candidate, Domains, LayoutCosts, Offer
-from layline.transforms.layout_links import Link, followed, links_of
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.formulas import Access
+from layline.transforms.compute.inlining import COMPUTE_OPS
+from layline.transforms.compute.kernels import outside_values, tied_inits
+from layline.transforms.target.layout_costs import Candidate, Domains, LayoutCosts, Offer
+from layline.transforms.target.layout_links import Link, followed, links_of
 
 _ALL_COMBINATIONS = 16  # Beyond this many, the tensors that can follow the result mostly do.
 _MAX_COMBINATIONS = 128

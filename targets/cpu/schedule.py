@@ -19,8 +19,8 @@ from layline.targets.cpu import dialect as cpu
 from layline.targets.cpu.machine import Machine, load_machine
 from layline.targets.cpu.plans import Planner, compute_op, layouts_in, part_bytes_for, parts_for
 from layline.targets.cpu.plans.slices import MapPlanner
-from layline.transforms.extents import Dim, Extent, extents_of
-from layline.transforms.typical_sizes import UNKNOWN_EXTENT, TypicalSizes
+from layline.transforms.arguments.typical_sizes import UNKNOWN_EXTENT, TypicalSizes
+from layline.transforms.compute.extents import Dim, Extent, extents_of
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from layline.targets.cpu.schedule import SchedulePass
 from layline.targets.cpu.winograd import WinogradPass
 from layline.transforms.assign_layouts import AssignLayoutsPass
 from layline.transforms.bufferize import BufferizePass
-from layline.transforms.layout_costs import LayoutCosts
 from layline.transforms.pipelines import Pipeline, SimplifyPipeline
 from layline.transforms.plan_memory import PlanMemoryPass
 from layline.transforms.ragged.pipeline import RaggedPipeline
 from layline.transforms.target import Executable, Options, Target
+from layline.transforms.target.layout_costs import LayoutCosts
 
 
 @dataclass(frozen=True)

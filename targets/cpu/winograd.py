@@ -16,12 +16,12 @@ from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
 from layline.targets.cpu.machine import Machine, load_machine
 from layline.targets.cpu.plans.access import bandwidth
-from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.inlining import formulas_of
+from layline.transforms.compute.kernels import outside_values
+from layline.transforms.compute.winograd import POINTS, TAPS, Convolution, rewrite_convolution
 from layline.transforms.functions import open_functions
-from layline.transforms.inlining import formulas_of
-from layline.transforms.kernels import outside_values
-from layline.transforms.typical_sizes import TypicalSizes
-from layline.transforms.winograd import POINTS, TAPS, Convolution, rewrite_convolution
 
 _MARGIN = 0.85  # The gain must be worth the larger filter and the less exact sums.
 _TRANSFORM_CYCLES = 5  # For each vector that is transformed.

@@ -18,9 +18,9 @@ from layline.targets.pim.machine import LANES, Machine
 from layline.targets.pim.matching import SEGMENTED, SizedMatch, match, spread_later
 from layline.targets.pim.tiling import OUTPUTS, Footprint, Plan, ceil_div
 from layline.targets.pim.tuner import cycles_of, predict, rank, tune
-from layline.transforms.kernels import tied_inits
-from layline.transforms.layout_costs import Candidate, Domains, LayoutCosts, Offer
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.kernels import tied_inits
+from layline.transforms.target.layout_costs import Candidate, Domains, LayoutCosts, Offer
 
 _HOPELESS = 1.5
 """A plan that is predicted to take this many times as long as the host is not simulated."""

@@ -37,11 +37,11 @@ from layline.targets.pim.passes import match_of, static_kind
 from layline.targets.pim.tiling import Footprint, Plan
 from layline.targets.pim.traces import write_streams
 from layline.targets.pim.tuner import predict, predict_masked, predicted_best
+from layline.transforms.compute.kernels import outside_values
 from layline.transforms.evaluator import Frame
 from layline.transforms.evaluator.interpreter import format_shape, require_support
-from layline.transforms.kernels import outside_values
 from layline.transforms.target import Executable, Options
-from layline.transforms.timeline import Placement, Span, Timeline
+from layline.transforms.target.timeline import Placement, Span, Timeline
 
 _DEVICE, _TRANSFER, _HOST = "device", "transfer", "host"
 

@@ -19,11 +19,11 @@ from layline.dialects.weights import constant_of
 from layline.targets.pim.estimates import SOFTMAX_FLOPS
 from layline.targets.pim.host import Cost, host_cost
 from layline.targets.pim.machine import Machine
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.kernels import outside_values
+from layline.transforms.compute.nests import Nest
 from layline.transforms.evaluator import evaluate_op
 from layline.transforms.evaluator.interpreter import format_shape
-from layline.transforms.kernels import outside_values
-from layline.transforms.nests import Nest
-from layline.transforms.typical_sizes import TypicalSizes
 
 VIEWS = (tensor.ExpandShapeOp, tensor.CollapseShapeOp, tensor.ReshapeOp, tensor.CastOp, PinOp)
 _FREE = (*VIEWS, tensor.EmptyOp, tensor.DimOp, arith.ConstantOp)

@@ -24,10 +24,10 @@ from layline.targets.pim.kinds import Kind
 from layline.targets.pim.loops import registers
 from layline.targets.pim.matching import SizedMatch
 from layline.targets.pim.tiling import ATTENTION, BATCH, DEPTH, ELEMENTWISE, OUTPUTS
+from layline.transforms.compute.indexing import map_of
 from layline.transforms.evaluator import Frame
 from layline.transforms.evaluator.indexing import Access
 from layline.transforms.evaluator.numbers import to_float
-from layline.transforms.indexing import map_of
 
 _MASKED = -1e30
 """A score below this has a weight of exactly 0, beside one that is not masked."""

@@ -28,10 +28,17 @@ from layline.targets.pim.tiling import (
     Product,
     draft_of,
 )
+from layline.transforms.compute.expressions import (
+    Accumulator,
+    Apply,
+    Constant,
+    Expr,
+    Read,
+    loops_used,
+)
+from layline.transforms.compute.indexing import Indices, indices_of, loops_in
+from layline.transforms.compute.nests import Nest
 from layline.transforms.evaluator.indexing import loop_extents
-from layline.transforms.expressions import Accumulator, Apply, Constant, Expr, Read, loops_used
-from layline.transforms.indexing import Indices, indices_of, loops_in
-from layline.transforms.nests import Nest
 
 ShapeOf = Callable[[SSAValue], Sequence[int]]
 Loops = tuple[int, ...]

@@ -31,9 +31,9 @@ from layline.targets.pim.loops import build_program
 from layline.targets.pim.machine import Machine, load_machine
 from layline.targets.pim.matching import Match, in_banks, match, split_sum, spread_later
 from layline.targets.pim.segments import join_segments
-from layline.transforms.dead_code import remove_dead_ops
-from layline.transforms.decompose import converted
-from layline.transforms.expressions import (
+from layline.transforms.arguments.stored_arguments import mark_stored, stored_types
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.expressions import (
     Accumulator,
     Expr,
     Read,
@@ -42,11 +42,11 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
+from layline.transforms.compute.indexing import Affine, loop_indices
+from layline.transforms.compute.kernels import outside_values
+from layline.transforms.compute.nests import Nest
+from layline.transforms.decompose import converted
 from layline.transforms.functions import ASSIGNED, open_functions
-from layline.transforms.indexing import Affine, loop_indices
-from layline.transforms.kernels import outside_values
-from layline.transforms.nests import Nest
-from layline.transforms.stored_arguments import mark_stored, stored_types
 
 _MOST_STEPS = 50_000
 """A longer program is left out of the IR, and is derived again when its op runs."""

@@ -14,11 +14,19 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from layline.dialects import nn
 from layline.dialects.ragged import LookupOp, MapOp, OffsetsOp, SliceOp, StoreOp
 from layline.targets.pim.matching import SEGMENTED, match
-from layline.transforms.expressions import INDEX, Apply, Expr, Position, Read, apply, compare
-from layline.transforms.extents import extent_of, extent_of_index
-from layline.transforms.indexing import Affine
-from layline.transforms.nests import Nest
-from layline.transforms.stored_arguments import argument_attributes, stored_types
+from layline.transforms.arguments.stored_arguments import argument_attributes, stored_types
+from layline.transforms.compute.expressions import (
+    INDEX,
+    Apply,
+    Expr,
+    Position,
+    Read,
+    apply,
+    compare,
+)
+from layline.transforms.compute.extents import extent_of, extent_of_index
+from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.nests import Nest
 
 
 def _entry_of(value: SSAValue, index: SSAValue) -> SSAValue | None:

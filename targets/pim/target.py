@@ -13,10 +13,10 @@ from layline.targets.pim.executable import PimExecutable
 from layline.targets.pim.machine import load_machine
 from layline.targets.pim.passes import CommandsPass, PreparePass, SchedulePass, machine_of
 from layline.transforms.assign_layouts import AssignLayoutsPass
-from layline.transforms.layout_costs import LayoutCosts
 from layline.transforms.pipelines import Pipeline, SimplifyPipeline
 from layline.transforms.ragged.simplify import SimplifySlicesPass
 from layline.transforms.target import Executable, Options, Target
+from layline.transforms.target.layout_costs import LayoutCosts
 
 
 @dataclass(frozen=True)

@@ -35,11 +35,11 @@ from layline.targets.trainium.tiler.views import (
     on_partitions,
     partition_factor,
 )
-from layline.transforms.expressions import Read, walk
-from layline.transforms.inlining import COMPUTE_OPS
-from layline.transforms.kernels import tied_inits, updated_operand
-from layline.transforms.layout_costs import Candidate, Domains, LayoutCosts, Offer
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.expressions import Read, walk
+from layline.transforms.compute.inlining import COMPUTE_OPS
+from layline.transforms.compute.kernels import tied_inits, updated_operand
+from layline.transforms.target.layout_costs import Candidate, Domains, LayoutCosts, Offer
 
 _KEPT_SHARE = 0.3
 """The most of SBUF that one tensor may take and still be offered a place there."""

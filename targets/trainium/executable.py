@@ -31,7 +31,7 @@ from layline.targets.trainium.translation import read_program
 from layline.transforms.assign_layouts import CONVERSIONS
 from layline.transforms.precision import PRECISIONS
 from layline.transforms.target import Executable, Options
-from layline.transforms.timeline import Span, Timeline
+from layline.transforms.target.timeline import Span, Timeline
 
 Shapes = tuple[tuple[int, ...], ...]
 

@@ -43,12 +43,12 @@ from layline.targets.trainium.tiler.views import (
 )
 from layline.transforms.bufferize.support import is_shape_list, is_view
 from layline.transforms.bufferize.views import keeps_bytes
+from layline.transforms.compute.expressions import Constant, Expr, Gather
+from layline.transforms.compute.formulas import Checked, Formula, Store
+from layline.transforms.compute.inlining import COMPUTE_OPS
+from layline.transforms.compute.kernels import fingerprint, outside_values, updated_operand
+from layline.transforms.compute.scalar_regions import OpaqueOpError, read_op, scalar_expr
 from layline.transforms.evaluator.interpreter import fits
-from layline.transforms.expressions import Constant, Expr, Gather
-from layline.transforms.formulas import Checked, Formula, Store
-from layline.transforms.inlining import COMPUTE_OPS
-from layline.transforms.kernels import fingerprint, outside_values, updated_operand
-from layline.transforms.scalar_regions import OpaqueOpError, read_op, scalar_expr
 
 
 @dataclass(eq=False)

@@ -21,9 +21,9 @@ from layline.targets.trainium.program import SBUF, Buffer, Contents
 from layline.targets.trainium.tiler.normalize import formulas_for, normalized
 from layline.targets.trainium.tiler.search import Plan, Role, Stored, Tiler, aligned
 from layline.targets.trainium.tiler.views import View, new_buffer, view_of
-from layline.transforms.expressions import Captured, Constant
-from layline.transforms.formulas import Formula, Store
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.expressions import Captured, Constant
+from layline.transforms.compute.formulas import Formula, Store
+from layline.transforms.compute.indexing import Affine
 
 _HOPELESS = 8
 """A role that is this many times slower than the best, with all in HBM, is not tried again."""

@@ -17,14 +17,14 @@ from layline.targets.trainium.executable import DynamicExecutable, Shapes, Stati
 from layline.targets.trainium.lowering import TARGET, TilePass
 from layline.targets.trainium.machine import load_machine
 from layline.targets.trainium.synchronize import SynchronizePass
+from layline.transforms.arguments.shape_hints import parse_shape_hints
 from layline.transforms.assign_layouts import AssignLayoutsPass
-from layline.transforms.layout_costs import LayoutCosts
 from layline.transforms.pipelines import Pipeline, SimplifyPipeline
 from layline.transforms.precision import SetPrecisionPass
-from layline.transforms.shape_hints import parse_shape_hints
 from layline.transforms.specialize import SpecializePass, dynamic_arguments
 from layline.transforms.symbols import find_entry
 from layline.transforms.target import Executable, Options, Target
+from layline.transforms.target.layout_costs import LayoutCosts
 from layline.transforms.unpad.mask import UNPADDED
 
 

@@ -18,7 +18,7 @@ from layline.cli import main
 from layline.dialects.layout import Layout
 from layline.report.dataflow import Node, Tensor
 from layline.report.times import read_times
-from layline.transforms.timeline import Span, Timeline
+from layline.transforms.target.timeline import Span, Timeline
 
 pytest.importorskip("matplotlib")
 pytest.importorskip("pygraphviz")

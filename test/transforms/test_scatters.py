@@ -5,8 +5,8 @@ import pytest
 from support import assert_close, evaluate
 
 import layline
-from layline.transforms.nests import Nest
-from layline.transforms.scatters import scatter_of
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scatters import scatter_of
 
 HIT = "%hit = arith.cmpi eq, %at, %row : i64"
 

@@ -8,7 +8,7 @@ from xdsl.passes import ModulePass
 
 from layline.transforms.absorb_views.lowering import lower_rearrangements
 from layline.transforms.absorb_views.refinement import gathers_and_indices, refine
-from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.compute.dead_code import remove_dead_ops
 from layline.transforms.functions import open_functions
 from layline.transforms.simplify_shapes.reshaping import Reshaper
 from layline.transforms.simplify_shapes.rewriting import simplify_shapes

@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 
 from layline.dialects.tensor_types import tensor_type
 from layline.dialects.weights import constant_of
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     Apply,
     Captured,
     Constant,
@@ -17,8 +17,8 @@ from layline.transforms.expressions import (
     Read,
     reindex,
 )
-from layline.transforms.indexing import Indices, loop_indices, plain_loops
-from layline.transforms.nests import Nest
+from layline.transforms.compute.indexing import Indices, loop_indices, plain_loops
+from layline.transforms.compute.nests import Nest
 from layline.transforms.simplify_shapes.accesses import legal_indices, without_idle_divisions
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.polynomials import Shape

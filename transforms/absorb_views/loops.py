@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Accumulator,
     Captured,
@@ -18,8 +18,8 @@ from layline.transforms.expressions import (
     apply,
     walk,
 )
-from layline.transforms.indexing import Affine, Indices, loop_indices
-from layline.transforms.nests import Nest, Output
+from layline.transforms.compute.indexing import Affine, Indices, loop_indices
+from layline.transforms.compute.nests import Nest, Output
 from layline.transforms.simplify_shapes.emitter import Emitter
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.polynomials import Shape, Size

@@ -6,7 +6,7 @@ from xdsl.dialects import tensor
 from xdsl.ir import Block, Operation, SSAValue
 
 from layline.dialects.tensor_types import tensor_type
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Captured,
     Constant,
@@ -16,9 +16,9 @@ from layline.transforms.expressions import (
     Read,
     apply,
 )
-from layline.transforms.indexing import Affine, Indices, loop_indices
-from layline.transforms.nests import Nest, Output
-from layline.transforms.scalar_regions import Check, OpaqueOpError, read_block, scalar_expr
+from layline.transforms.compute.indexing import Affine, Indices, loop_indices
+from layline.transforms.compute.nests import Nest, Output
+from layline.transforms.compute.scalar_regions import Check, OpaqueOpError, read_block, scalar_expr
 from layline.transforms.simplify_shapes import slices
 from layline.transforms.simplify_shapes.accesses import legal_indices
 from layline.transforms.simplify_shapes.polynomials import Shape, Size

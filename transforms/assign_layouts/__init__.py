@@ -16,16 +16,16 @@ from layline.dialects.diagnostics import error_at, remark
 from layline.errors import LaylineError
 from layline.solvers.layout import STRATEGIES, InfeasibleError, solve
 from layline.solvers.layout.writer import write_problem
+from layline.transforms.arguments.stored_arguments import state_results
+from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.assign_layouts.observing import Assignment, announce
 from layline.transforms.assign_layouts.problem import FunctionProblem
 from layline.transforms.assign_layouts.rewriting import ApplyLayouts
-from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.compute.dead_code import remove_dead_ops
 from layline.transforms.functions import ASSIGNED, open_functions
-from layline.transforms.layout_costs import LayoutCosts
 from layline.transforms.pin_encodings import pin_encodings
-from layline.transforms.stored_arguments import state_results
 from layline.transforms.target import Options, find_target
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.target.layout_costs import LayoutCosts
 
 CONVERSIONS = "layout.conversions"
 """The function attribute that counts the `layout.convert` ops that were inserted."""

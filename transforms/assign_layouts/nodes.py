@@ -14,11 +14,11 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import Layout, LayoutAttr, PinOp, with_halo
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
-from layline.transforms.extents import groups_of
-from layline.transforms.kernels import fingerprint, outside_values, tied_inits
-from layline.transforms.layout_costs import LayoutCosts, Offer
-from layline.transforms.layout_links import followed
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.extents import groups_of
+from layline.transforms.compute.kernels import fingerprint, outside_values, tied_inits
+from layline.transforms.target.layout_costs import LayoutCosts, Offer
+from layline.transforms.target.layout_links import followed
 
 Domain = tuple[Layout, ...]
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from xdsl.dialects.func import FuncOp
 
 from layline.solvers.layout import Solution
+from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.assign_layouts.problem import FunctionProblem
-from layline.transforms.layout_costs import LayoutCosts
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.target.layout_costs import LayoutCosts
 
 
 class Assignment(NamedTuple):

@@ -12,12 +12,17 @@ from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import Layout
 from layline.dialects.tensor_types import is_tensor
 from layline.solvers.layout import ProblemBuilder, Row
+from layline.transforms.arguments.stored_arguments import (
+    RESHAPES,
+    state_results,
+    stored_types,
+    versions_of,
+)
+from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.assign_layouts.domains import find_domains
 from layline.transforms.assign_layouts.nodes import Choice, Domain, Node, Nodes
 from layline.transforms.assign_layouts.sharing import share_constants
-from layline.transforms.layout_costs import LayoutCosts
-from layline.transforms.stored_arguments import RESHAPES, state_results, stored_types, versions_of
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.target.layout_costs import LayoutCosts
 
 _MAX_COST = 1 << 52  # Absurd sizes must not overflow the solver's sums.
 _STATE_COPY_FACTOR = 1000  # A copy of state costs its whole size, however little a call touches.

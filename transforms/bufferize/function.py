@@ -23,19 +23,19 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import Layout, layout_of, with_layout
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import WeightAttr
-from layline.transforms.bufferize.host import Host, Storage, Tensor, buffer_type, with_type
-from layline.transforms.bufferize.outlining import Capture, Kernel, Kernels, Role, captures_of
-from layline.transforms.bufferize.support import is_compute, is_shape_list, is_view, touches_tensors
-from layline.transforms.bufferize.views import check_same_volume, keeps_bytes
-from layline.transforms.extents import Dim, Extent, extents_of, groups_of, mixed_list
-from layline.transforms.index_builder import Size, folded
-from layline.transforms.stored_arguments import (
+from layline.transforms.arguments.stored_arguments import (
     STORED,
     set_argument_attributes,
     state_results,
     stored_types,
     versions_of,
 )
+from layline.transforms.bufferize.host import Host, Storage, Tensor, buffer_type, with_type
+from layline.transforms.bufferize.outlining import Capture, Kernel, Kernels, Role, captures_of
+from layline.transforms.bufferize.support import is_compute, is_shape_list, is_view, touches_tensors
+from layline.transforms.bufferize.views import check_same_volume, keeps_bytes
+from layline.transforms.compute.extents import Dim, Extent, extents_of, groups_of, mixed_list
+from layline.transforms.compute.index_builder import Size, folded
 
 
 def _row_major(type: TensorType) -> TensorType:

@@ -20,7 +20,7 @@ from layline.dialects.layout import layout_of
 from layline.dialects.memory.ops import physical_shape
 from layline.dialects.memory.spaces import DEFAULT_SPACE, space_attribute
 from layline.dialects.weights import WeightAttr
-from layline.transforms.index_builder import IndexBuilder, Size
+from layline.transforms.compute.index_builder import IndexBuilder, Size
 
 _Op = TypeVar("_Op", bound=Operation)
 

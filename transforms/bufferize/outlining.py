@@ -15,9 +15,9 @@ from xdsl.ir import Block, BlockArgument, Operation, OpResult, Region, SSAValue
 from layline.dialects import nn
 from layline.dialects.memory import KERNEL
 from layline.dialects.tensor_types import is_tensor, shape_of
-from layline.transforms.extents import Extent, extents_of
-from layline.transforms.index_builder import folded
-from layline.transforms.kernels import fingerprint, updated_operand
+from layline.transforms.compute.extents import Extent, extents_of
+from layline.transforms.compute.index_builder import folded
+from layline.transforms.compute.kernels import fingerprint, updated_operand
 
 _INTEGER_DIVISIONS = (
     arith.DivSIOp,

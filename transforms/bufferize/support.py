@@ -12,9 +12,9 @@ from layline.dialects.element_types import has_dtype
 from layline.dialects.memory.liveness import name_of
 from layline.dialects.tensor_types import is_tensor, tensor_type
 from layline.dialects.traits import Kernel
+from layline.transforms.arguments.stored_arguments import RESHAPES
+from layline.transforms.compute.inlining import COMPUTE_OPS
 from layline.transforms.functions import ASSIGNED
-from layline.transforms.inlining import COMPUTE_OPS
-from layline.transforms.stored_arguments import RESHAPES
 
 _OTHERS = (tensor.EmptyOp, tensor.DimOp, tensor.ExtractOp, arith.ConstantOp, func.ReturnOp)
 _SIMPLIFIED_DIALECTS = ("arith", "math", "linalg", "tensor", "func")

@@ -9,8 +9,8 @@ from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.layout import layout_of
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.extents import groups_of
-from layline.transforms.index_builder import IndexBuilder, Size
+from layline.transforms.compute.extents import groups_of
+from layline.transforms.compute.index_builder import IndexBuilder, Size
 
 
 def keeps_bytes(op: Operation) -> bool:

@@ -9,10 +9,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from layline.dialects.layout import REPLICA, ConvertOp, Layout, PinOp, layout_of
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import Weight, constant_of, make_constant
-from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.extents import groups_of
+from layline.transforms.compute.nests import Nest
 from layline.transforms.export.writer import Physical, Writer
-from layline.transforms.extents import groups_of
-from layline.transforms.nests import Nest
 from layline.transforms.pin_encodings import pin_encodings
 
 

@@ -11,10 +11,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from layline.dialects import nn, ragged
 from layline.dialects.layout import Layout
 from layline.dialects.tensor_types import shape_of, tensor_type
+from layline.transforms.compute.extents import empty, static_shape
+from layline.transforms.compute.index_builder import Size
 from layline.transforms.export.writer import Physical, Writer
-from layline.transforms.extents import empty, static_shape
 from layline.transforms.generalize.building import dynamic
-from layline.transforms.index_builder import Size
 
 
 def lower_loops(function: FuncOp) -> None:

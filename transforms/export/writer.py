@@ -13,12 +13,12 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects.layout import Layout
 from layline.dialects.tensor_types import shape_of, tensor_type
-from layline.transforms.expressions import Expr, Read
-from layline.transforms.extents import Extent, empty, extents_of, materialize, static_shape
+from layline.transforms.compute.expressions import Expr, Read
+from layline.transforms.compute.extents import Extent, empty, extents_of, materialize, static_shape
+from layline.transforms.compute.index_builder import IndexBuilder, Size
+from layline.transforms.compute.indexing import Affine, Indices, loop_indices
+from layline.transforms.compute.nests import Nest, Output
 from layline.transforms.generalize.building import dynamic
-from layline.transforms.index_builder import IndexBuilder, Size
-from layline.transforms.indexing import Affine, Indices, loop_indices
-from layline.transforms.nests import Nest, Output
 
 
 class Physical(NamedTuple):

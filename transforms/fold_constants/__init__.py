@@ -8,12 +8,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
-from layline.transforms.dataflow import Dataflow
+from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.nests import Nest
 from layline.transforms.fold_constants.bodies import shrink, simplify_body
 from layline.transforms.fold_constants.ops import OpFolder
 from layline.transforms.fold_constants.scales import merge_scales
 from layline.transforms.functions import open_functions
-from layline.transforms.nests import Nest
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from xdsl.ir import Operation
 
 from layline.dialects.diagnostics import remark
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.dataflow import (
+from layline.transforms.compute.dataflow import (
     Dataflow,
     inlined,
     is_view,
@@ -16,7 +16,7 @@ from layline.transforms.dataflow import (
     whole_loops,
     without_unit_dimensions,
 )
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     Apply,
     Constant,
     Expr,
@@ -27,11 +27,11 @@ from layline.transforms.expressions import (
     rewrite,
     walk,
 )
-from layline.transforms.extents import extent_of
+from layline.transforms.compute.extents import extent_of
+from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.nests import Nest
 from layline.transforms.fold_constants.identities import INTEGER_DIVISIONS, simplify
 from layline.transforms.fold_constants.tables import affine_fit, is_known, read_of_table, tabulate
-from layline.transforms.indexing import Affine
-from layline.transforms.nests import Nest
 
 
 def simplify_body(graph: Dataflow, op: Operation) -> Operation | None:

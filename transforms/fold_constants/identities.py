@@ -8,9 +8,9 @@ from xdsl.dialects.builtin import AnyFloat, f32, f64, i1, i64
 from xdsl.ir import Attribute
 
 from layline.dialects.element_types import dtype_of, has_dtype, smallest_normal
+from layline.transforms.compute.expressions import INDEX, Apply, Constant, Expr, Position, apply
 from layline.transforms.decompose import converted
 from layline.transforms.evaluator import scalar_function
-from layline.transforms.expressions import INDEX, Apply, Constant, Expr, Position, apply
 
 _MAX_EXPONENT = 8
 

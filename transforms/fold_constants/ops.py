@@ -13,13 +13,19 @@ from layline.dialects.element_types import dtype_of, has_dtype
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import Weight, constant_of, make_constant
 from layline.errors import LaylineError
-from layline.transforms.dataflow import PURE_DIALECTS, Dataflow, is_pure, is_view, only_widens
+from layline.transforms.compute.dataflow import (
+    PURE_DIALECTS,
+    Dataflow,
+    is_pure,
+    is_view,
+    only_widens,
+)
+from layline.transforms.compute.expressions import Constant
+from layline.transforms.compute.kernels import outside_values
+from layline.transforms.compute.scalar_regions import constant_op, scalar_expr
 from layline.transforms.evaluator import can_evaluate, evaluate_op
-from layline.transforms.expressions import Constant
 from layline.transforms.fold_constants.identities import INTEGER_DIVISIONS, constant_from
 from layline.transforms.fold_constants.tables import SMALL, is_uniform
-from layline.transforms.kernels import outside_values
-from layline.transforms.scalar_regions import constant_op, scalar_expr
 
 _MAX_OPS = 64  # In one fold: the op, and the fills, broadcasts and so on that it reads.
 _FREE_WORK = 1 << 22  # Loop iterations that any fold may take.

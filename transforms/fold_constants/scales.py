@@ -13,11 +13,11 @@ from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.diagnostics import remark
 from layline.dialects.element_types import dtype_of
-from layline.transforms.dataflow import Dataflow, inlined, is_permutation, multiplied
-from layline.transforms.expressions import Apply, Expr, Read, apply, walk
+from layline.transforms.compute.dataflow import Dataflow, inlined, is_permutation, multiplied
+from layline.transforms.compute.expressions import Apply, Expr, Read, apply, walk
+from layline.transforms.compute.nests import Nest
 from layline.transforms.fold_constants.identities import simplify
 from layline.transforms.fold_constants.tables import is_known, read_of_table, tabulate
-from layline.transforms.nests import Nest
 
 _STEPS = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")
 _MAX_STEPS = 32

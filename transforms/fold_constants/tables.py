@@ -10,7 +10,7 @@ from xdsl.ir import Attribute, Operation
 
 from layline.dialects.element_types import has_dtype
 from layline.dialects.weights import Weight, constant_of, make_constant
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     Apply,
     Constant,
     Expr,
@@ -20,10 +20,10 @@ from layline.transforms.expressions import (
     loops_used,
     walk,
 )
-from layline.transforms.extents import Extent
+from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.indexing import Affine, loop_indices
+from layline.transforms.compute.scalar_regions import index_arithmetic
 from layline.transforms.fold_constants.identities import array_of, compute, constant_from
-from layline.transforms.indexing import Affine, loop_indices
-from layline.transforms.scalar_regions import index_arithmetic
 
 SMALL = 1 << 16
 """A table of this many elements may be made from less; larger ones must replace as much."""

@@ -7,12 +7,12 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
-from layline.transforms.dataflow import Dataflow, is_permutation, is_view
-from layline.transforms.expressions import Read
-from layline.transforms.extents import extents_of
+from layline.transforms.compute.dataflow import Dataflow, is_permutation, is_view
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.extents import extents_of
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scatters import scatter_of
 from layline.transforms.fuse.producers import accesses
-from layline.transforms.nests import Nest
-from layline.transforms.scatters import scatter_of
 
 
 def _is_reduction(graph: Dataflow, op: Operation) -> bool:

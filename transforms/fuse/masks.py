@@ -3,16 +3,16 @@
 from xdsl.dialects.builtin import ArrayAttr
 
 from layline.dialects import nn
-from layline.transforms.dataflow import (
+from layline.transforms.compute.dataflow import (
     Dataflow,
     inlined,
     is_view,
     whole_loops,
     without_unit_dimensions,
 )
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.indexing import map_of
 from layline.transforms.decompose import attention_reads
-from layline.transforms.expressions import Read
-from layline.transforms.indexing import map_of
 
 
 def absorb_mask_views(graph: Dataflow) -> None:

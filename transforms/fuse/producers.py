@@ -8,7 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
-from layline.transforms.dataflow import (
+from layline.transforms.compute.dataflow import (
     Dataflow,
     inlined,
     is_permutation,
@@ -19,7 +19,7 @@ from layline.transforms.dataflow import (
     only_widens,
     whole_loops,
 )
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
     Constant,
@@ -31,10 +31,10 @@ from layline.transforms.expressions import (
     rewrite,
     walk,
 )
-from layline.transforms.extents import Extent
-from layline.transforms.indexing import Affine
-from layline.transforms.nests import Nest
-from layline.transforms.scalar_regions import Check
+from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import Check
 
 MAX_BODY_SIZE = 96
 """The most operations and reads in a fused body, which bounds compile time and spills."""

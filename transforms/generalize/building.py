@@ -17,7 +17,7 @@ from layline.dialects.element_types import scalar_type
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.upstream.loops import iterators_for, maps_attr, projection
 from layline.dialects.upstream.scalars import building
-from layline.transforms.index_builder import FOLDS, Size
+from layline.transforms.compute.index_builder import FOLDS, Size
 
 Values = Sequence[SSAValue]
 

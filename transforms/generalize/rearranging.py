@@ -13,7 +13,8 @@ from layline.dialects.tensor_types import shape_of
 from layline.dialects.upstream.composite import PackOp, TilingOp, UnpackOp
 from layline.dialects.upstream.loops import projection
 from layline.dialects.upstream.scalars import building
-from layline.transforms.extents import mixed_list
+from layline.transforms.compute.extents import mixed_list
+from layline.transforms.compute.index_builder import Size
 from layline.transforms.generalize.building import (
     Expansion,
     Values,
@@ -27,7 +28,6 @@ from layline.transforms.generalize.building import (
     static,
 )
 from layline.transforms.generalize.loops import positions
-from layline.transforms.index_builder import Size
 
 _add, _subtract, _multiply = (
     partial(combine, kind) for kind in (arith.AddiOp, arith.SubiOp, arith.MuliOp)

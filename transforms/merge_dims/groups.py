@@ -14,10 +14,10 @@ from xdsl.ir import Operation, SSAValue
 from layline.dialects import nn
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import constant_of
-from layline.transforms.dataflow import multiplied
-from layline.transforms.expressions import Position, loops_used, walk
-from layline.transforms.indexing import Indices, plain_loops
-from layline.transforms.nests import Nest
+from layline.transforms.compute.dataflow import multiplied
+from layline.transforms.compute.expressions import Position, loops_used, walk
+from layline.transforms.compute.indexing import Indices, plain_loops
+from layline.transforms.compute.nests import Nest
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.polynomials import Shape
 from layline.transforms.simplify_shapes.reshaping import has_encodings

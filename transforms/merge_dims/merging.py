@@ -10,12 +10,12 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.weights import Weight, constant_of, make_constant
-from layline.transforms.dead_code import remove_dead_ops
-from layline.transforms.expressions import Expr, Gather, Position, Read
-from layline.transforms.indexing import Affine, Indices, indices_of, map_of
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.expressions import Expr, Gather, Position, Read
+from layline.transforms.compute.indexing import Affine, Indices, indices_of, map_of
+from layline.transforms.compute.nests import Output
 from layline.transforms.merge_dims.groups import Group, Member, is_movable
 from layline.transforms.merge_dims.windows import SpatialLoops
-from layline.transforms.nests import Output
 from layline.transforms.simplify_shapes import slices
 from layline.transforms.simplify_shapes.accesses import legal_indices
 from layline.transforms.simplify_shapes.emitter import Emitter

@@ -10,7 +10,7 @@ from xdsl.utils.disjoint_set import DisjointSet
 
 from layline.dialects import nn
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.indexing import Affine
 from layline.transforms.simplify_shapes.inference import Shapes, maps_of
 from layline.transforms.simplify_shapes.polynomials import Shape
 

@@ -18,9 +18,9 @@ from layline.dialects.memory.spaces import DEFAULT_SPACE
 from layline.dialects.tensor_types import is_tensor
 from layline.errors import LaylineError
 from layline.solvers.allocation import STRATEGIES
+from layline.transforms.arguments.shape_hints import parse_shape_hints
 from layline.transforms.plan_memory.footprints import Footprints
 from layline.transforms.plan_memory.planner import Planner
-from layline.transforms.shape_hints import parse_shape_hints
 
 
 @dataclass(frozen=True)

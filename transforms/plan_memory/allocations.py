@@ -18,7 +18,7 @@ from layline.dialects.memory.buffers import (
 )
 from layline.dialects.memory.liveness import Liveness
 from layline.dialects.memory.spaces import space_name
-from layline.transforms.index_builder import folded
+from layline.transforms.compute.index_builder import folded
 from layline.transforms.plan_memory.sizes import Hoisting
 
 

@@ -13,9 +13,9 @@ from layline.dialects.memory.liveness import Liveness, name_of
 from layline.dialects.memory.spaces import Space
 from layline.errors import LaylineError
 from layline.solvers import allocation as solver
+from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.plan_memory.allocations import Allocation
 from layline.transforms.plan_memory.spilling import spill, spill_cost
-from layline.transforms.typical_sizes import TypicalSizes
 
 Ranges = Sequence[tuple[int, int]]
 

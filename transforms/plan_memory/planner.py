@@ -15,14 +15,14 @@ from layline.dialects.memory import ArenaOp, BufferOp, Space
 from layline.dialects.memory.arenas import required_alignment
 from layline.dialects.memory.liveness import Liveness
 from layline.dialects.memory.spaces import find_space
-from layline.transforms.index_builder import IndexBuilder, Size
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.index_builder import IndexBuilder, Size
 from layline.transforms.plan_memory.allocations import Allocation, find_allocations
 from layline.transforms.plan_memory.footprints import Footprints
 from layline.transforms.plan_memory.placement import Placer
 from layline.transforms.plan_memory.sizes import Hoisting, forward_sizes
 from layline.transforms.plan_memory.spilling import can_spill, spill
 from layline.transforms.plan_memory.stacking import stack
-from layline.transforms.typical_sizes import TypicalSizes
 
 
 class Planner:

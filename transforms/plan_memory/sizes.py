@@ -9,7 +9,7 @@ from xdsl.traits import is_side_effect_free
 
 from layline.dialects.memory.buffers import mixed_shape
 from layline.dialects.memory.liveness import Liveness
-from layline.transforms.index_builder import IndexBuilder, folded
+from layline.transforms.compute.index_builder import IndexBuilder, folded
 
 _DIVISIONS = ("div", "rem")
 

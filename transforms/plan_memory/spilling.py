@@ -11,7 +11,7 @@ from layline.dialects.diagnostics import remark
 from layline.dialects.memory.buffers import SPILLED_FROM
 from layline.dialects.memory.liveness import Liveness, is_buffer
 from layline.dialects.memory.spaces import Space, space_attribute
-from layline.transforms.index_builder import folded
+from layline.transforms.compute.index_builder import folded
 from layline.transforms.plan_memory.allocations import Allocation
 
 _UNKNOWN_TRIPS = 16

@@ -7,7 +7,7 @@ from xdsl.dialects import memref
 
 from layline.dialects.memory.arenas import required_alignment
 from layline.dialects.memory.spaces import Space
-from layline.transforms.index_builder import IndexBuilder, Size
+from layline.transforms.compute.index_builder import IndexBuilder, Size
 from layline.transforms.plan_memory.allocations import Allocation
 
 _FOREVER = range(1 << 62)

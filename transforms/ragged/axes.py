@@ -11,8 +11,8 @@ from xdsl.ir.affine import AffineDimExpr
 
 from layline.dialects import nn
 from layline.dialects.tensor_types import is_tensor, shape_of
-from layline.transforms.extents import Dim, Extent, extent_of
-from layline.transforms.kernels import outside_values
+from layline.transforms.compute.extents import Dim, Extent, extent_of
+from layline.transforms.compute.kernels import outside_values
 
 
 class Axis(NamedTuple):

@@ -10,11 +10,11 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects import ragged
 from layline.dialects.tensor_types import tensor_type
-from layline.transforms.expressions import Read
-from layline.transforms.extents import Extent, extents_of, materialize, static_shape
-from layline.transforms.index_builder import IndexBuilder, Size
-from layline.transforms.indexing import loop_indices
-from layline.transforms.nests import Nest
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.extents import Extent, extents_of, materialize, static_shape
+from layline.transforms.compute.index_builder import IndexBuilder, Size
+from layline.transforms.compute.indexing import loop_indices
+from layline.transforms.compute.nests import Nest
 
 _Op = TypeVar("_Op", bound=Operation)
 

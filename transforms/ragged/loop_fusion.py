@@ -13,9 +13,9 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from layline.dialects import ragged
 from layline.dialects.diagnostics import remark
 from layline.dialects.tensor_types import is_tensor
-from layline.transforms.dead_code import remove_dead_ops
-from layline.transforms.extents import Dim, extent_of, extents_of, materialize
-from layline.transforms.kernels import outside_values
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.extents import Dim, extent_of, extents_of, materialize
+from layline.transforms.compute.kernels import outside_values
 from layline.transforms.ragged.axes import Axis, axes_of, resized
 from layline.transforms.ragged.regions import (
     compute_ops,

@@ -14,8 +14,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects import nn, ragged
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.dead_code import remove_dead_ops
-from layline.transforms.expressions import (
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.expressions import (
     INDEX,
     Accumulator,
     Apply,
@@ -25,14 +25,14 @@ from layline.transforms.expressions import (
     apply,
     compare,
 )
-from layline.transforms.extents import extent_of, materialize
+from layline.transforms.compute.extents import extent_of, materialize
+from layline.transforms.compute.index_builder import IndexBuilder
+from layline.transforms.compute.indexing import loop_indices
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import Check, constant_op, write_block
 from layline.transforms.functions import open_functions
-from layline.transforms.index_builder import IndexBuilder
-from layline.transforms.indexing import loop_indices
-from layline.transforms.nests import Nest
 from layline.transforms.ragged.regions import ops_in
 from layline.transforms.ragged.tables import key_of
-from layline.transforms.scalar_regions import Check, constant_op, write_block
 
 _number = partial(Constant, type=i64)
 

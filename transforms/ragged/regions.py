@@ -11,10 +11,10 @@ from xdsl.rewriter import Rewriter
 
 from layline.dialects import ragged
 from layline.dialects.tensor_types import is_tensor
-from layline.transforms.extents import Dim, Extent
+from layline.transforms.compute.extents import Dim, Extent
+from layline.transforms.compute.inlining import COMPUTE_OPS
+from layline.transforms.compute.kernels import outside_values
 from layline.transforms.functions import open_functions
-from layline.transforms.inlining import COMPUTE_OPS
-from layline.transforms.kernels import outside_values
 
 STORED = "ragged.stored"
 """Marks a map whose tensors have their layouts, so that its ops must stay apart."""

@@ -12,18 +12,18 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects import ragged
 from layline.transforms.absorb_views import AbsorbViewsPass
-from layline.transforms.dataflow import is_pure
-from layline.transforms.dead_code import remove_dead_ops
-from layline.transforms.expressions import Expr, Gather, Position, apply
-from layline.transforms.extents import Extent, extents_of, materialize
-from layline.transforms.index_builder import folded
-from layline.transforms.indexing import Affine
-from layline.transforms.kernels import outside_values
+from layline.transforms.compute.dataflow import is_pure
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.expressions import Expr, Gather, Position, apply
+from layline.transforms.compute.extents import Extent, extents_of, materialize
+from layline.transforms.compute.index_builder import folded
+from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.kernels import outside_values
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import scalar_expr
 from layline.transforms.merge_dims import MergeDimsPass
-from layline.transforms.nests import Nest
 from layline.transforms.pipelines import SimplifyPipeline
 from layline.transforms.ragged.regions import STORED, as_function, maps_by_function, ops_in, varies
-from layline.transforms.scalar_regions import scalar_expr
 from layline.transforms.simplify_shapes.rewriting import simplify_shapes
 
 _RESHAPES = (tensor.CollapseShapeOp, tensor.ExpandShapeOp, tensor.CastOp)

@@ -6,9 +6,9 @@ from math import prod
 from xdsl.ir import OpResult, SSAValue
 
 from layline.dialects import ragged
-from layline.transforms.extents import Dim, Extent, extent_of, extent_of_index, extents_of
+from layline.transforms.arguments.typical_sizes import UNKNOWN_EXTENT, TypicalSizes
+from layline.transforms.compute.extents import Dim, Extent, extent_of, extent_of_index, extents_of
 from layline.transforms.ragged.regions import ops_in
-from layline.transforms.typical_sizes import UNKNOWN_EXTENT, TypicalSizes
 
 
 def schedule_along(extent: Extent) -> ragged.Schedule:

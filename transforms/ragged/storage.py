@@ -17,10 +17,10 @@ from layline.dialects.diagnostics import remark
 from layline.dialects.layout import Factor, Layout, LayoutAttr, describe
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.solvers.layout import solve
+from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.assign_layouts.problem import FunctionProblem
-from layline.transforms.extents import extents_of
-from layline.transforms.kernels import outside_values
-from layline.transforms.layout_costs import LayoutCosts, Offer
+from layline.transforms.compute.extents import extents_of
+from layline.transforms.compute.kernels import outside_values
 from layline.transforms.ragged.building import copy_of
 from layline.transforms.ragged.loop_fusion import token_axis
 from layline.transforms.ragged.padding import padded_axes
@@ -35,7 +35,7 @@ from layline.transforms.ragged.regions import (
 )
 from layline.transforms.ragged.sizes import SliceSizes, schedule_along
 from layline.transforms.target import Options, find_target
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.target.layout_costs import LayoutCosts, Offer
 
 Wanted = Mapping[Operation, Mapping[SSAValue, Layout]]
 

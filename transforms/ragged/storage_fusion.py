@@ -17,10 +17,10 @@ from layline.dialects import ragged
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import Factor, Layout, LayoutAttr
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
-from layline.transforms.dead_code import remove_dead_ops
-from layline.transforms.extents import Extent, extents_of, materialize
-from layline.transforms.index_builder import IndexBuilder, Size
-from layline.transforms.kernels import outside_values
+from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.extents import Extent, extents_of, materialize
+from layline.transforms.compute.index_builder import IndexBuilder, Size
+from layline.transforms.compute.kernels import outside_values
 from layline.transforms.ragged.building import Slices, copy_of, new_map
 from layline.transforms.ragged.regions import (
     LAYOUTS,

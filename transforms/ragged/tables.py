@@ -11,12 +11,12 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects import ragged
 from layline.dialects.diagnostics import error_at
-from layline.transforms.expressions import INDEX, Apply, Expr, Gather, Position
-from layline.transforms.extents import Extent, extent_of, extent_of_index
-from layline.transforms.indexing import Affine
-from layline.transforms.nests import Nest
+from layline.transforms.compute.expressions import INDEX, Apply, Expr, Gather, Position
+from layline.transforms.compute.extents import Extent, extent_of, extent_of_index
+from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import read_op, scalar_expr
 from layline.transforms.ragged.regions import varies
-from layline.transforms.scalar_regions import read_op, scalar_expr
 
 Factors = Sequence[tuple[SSAValue, int]]
 

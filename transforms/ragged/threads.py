@@ -11,8 +11,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects import ragged
 from layline.dialects.diagnostics import remark
-from layline.transforms.extents import extent_of_index, materialize
-from layline.transforms.kernels import outside_values
+from layline.transforms.compute.extents import extent_of_index, materialize
+from layline.transforms.compute.kernels import outside_values
 from layline.transforms.ragged.axes import axes_of
 from layline.transforms.ragged.building import Slices
 from layline.transforms.ragged.regions import (

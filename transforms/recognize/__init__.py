@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from layline.transforms.dataflow import Dataflow
+from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.functions import open_functions
 from layline.transforms.recognize.attention import find_attention
 from layline.transforms.recognize.attention_builder import AttentionBuilder

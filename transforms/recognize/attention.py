@@ -8,7 +8,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
-from layline.transforms.dataflow import (
+from layline.transforms.compute.dataflow import (
     FLOAT_CASTS,
     Dataflow,
     inlined,
@@ -17,8 +17,7 @@ from layline.transforms.dataflow import (
     substituted,
     whole_loops,
 )
-from layline.transforms.decompose import converted
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     Accumulator,
     Apply,
     Constant,
@@ -31,10 +30,11 @@ from layline.transforms.expressions import (
     rewrite,
     walk,
 )
-from layline.transforms.extents import Extent
+from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.indexing import Affine, Indices, plain_loops
+from layline.transforms.compute.nests import Nest
+from layline.transforms.decompose import converted
 from layline.transforms.fold_constants.identities import rounded, simplify
-from layline.transforms.indexing import Affine, Indices, plain_loops
-from layline.transforms.nests import Nest
 
 _TYPES = (f32, bf16, f16)
 _MAX_OPS = 48  # Elementwise ops that are searched, on either side of the softmax.

@@ -8,8 +8,8 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.dataflow import Dataflow, spans, substituted
-from layline.transforms.expressions import (
+from layline.transforms.compute.dataflow import Dataflow, spans, substituted
+from layline.transforms.compute.expressions import (
     Accumulator,
     Apply,
     Captured,
@@ -20,10 +20,10 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.extents import Extent
-from layline.transforms.indexing import Affine, loop_indices, map_of
+from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.indexing import Affine, loop_indices, map_of
+from layline.transforms.compute.scalar_regions import write_block
 from layline.transforms.recognize.attention import PRODUCT, Attention
-from layline.transforms.scalar_regions import write_block
 
 
 class AttentionBuilder:

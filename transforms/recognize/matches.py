@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from layline.dialects import nn
-from layline.transforms.expressions import Expr
+from layline.transforms.compute.expressions import Expr
 from layline.transforms.recognize.terms import Axes, Part
 
 

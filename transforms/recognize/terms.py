@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xdsl.ir import BlockArgument, OpResult
 
-from layline.transforms.dataflow import (
+from layline.transforms.compute.dataflow import (
     FLOAT_CASTS,
     Dataflow,
     accumulated,
@@ -18,11 +18,19 @@ from layline.transforms.dataflow import (
     long_loops,
     without_unit_dimensions,
 )
-from layline.transforms.expressions import Apply, Constant, Expr, Read, apply, reindex, rewrite
-from layline.transforms.extents import Extent
+from layline.transforms.compute.expressions import (
+    Apply,
+    Constant,
+    Expr,
+    Read,
+    apply,
+    reindex,
+    rewrite,
+)
+from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.indexing import Affine, loops_in
+from layline.transforms.compute.nests import Nest
 from layline.transforms.fold_constants.identities import COMMUTATIVE, simplify
-from layline.transforms.indexing import Affine, loops_in
-from layline.transforms.nests import Nest
 
 _MAX_SPLITS = 6  # How deep a factor or summand is sought.
 _MAX_COMPARISON_DEPTH = 24

@@ -6,7 +6,7 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
-from layline.transforms.dead_code import remove_dead_ops
+from layline.transforms.compute.dead_code import remove_dead_ops
 from layline.transforms.functions import open_functions
 from layline.transforms.simplify_shapes.rewriting import simplify_shapes
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from layline.transforms.indexing import Affine, Indices
+from layline.transforms.compute.indexing import Affine, Indices
 from layline.transforms.simplify_shapes.algebra import Algebra
 from layline.transforms.simplify_shapes.polynomials import Size
 

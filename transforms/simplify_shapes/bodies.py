@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from xdsl.dialects.builtin import IndexType, IntegerType, i1
 
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
     Captured,
@@ -14,8 +14,8 @@ from layline.transforms.expressions import (
     Position,
     Read,
 )
-from layline.transforms.indexing import Affine
-from layline.transforms.nests import Nest
+from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.nests import Nest
 from layline.transforms.simplify_shapes.accesses import legal_indices
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.polynomials import Shape, Size, terms_of

@@ -5,8 +5,8 @@ from xdsl.dialects.builtin import LocationAttr, i1
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
 
-from layline.transforms.expressions import INDEX, Constant
-from layline.transforms.scalar_regions import constant_op
+from layline.transforms.compute.expressions import INDEX, Constant
+from layline.transforms.compute.scalar_regions import constant_op
 from layline.transforms.simplify_shapes.algebra import Truth, wrapped_integer
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.polynomials import (

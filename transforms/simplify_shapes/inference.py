@@ -12,10 +12,10 @@ from layline.dialects import nn
 from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import INLINE_ELEMENTS, constant_of
-from layline.transforms.expressions import Apply, Constant
-from layline.transforms.extents import Dim, extent_of, groups_of, mixed_list
-from layline.transforms.indexing import Indices, indices_of
-from layline.transforms.scalar_regions import OpaqueOpError, read_op, scalar_expr
+from layline.transforms.compute.expressions import Apply, Constant
+from layline.transforms.compute.extents import Dim, extent_of, groups_of, mixed_list
+from layline.transforms.compute.indexing import Indices, indices_of
+from layline.transforms.compute.scalar_regions import OpaqueOpError, read_op, scalar_expr
 from layline.transforms.simplify_shapes.accesses import reach
 from layline.transforms.simplify_shapes.algebra import Algebra
 from layline.transforms.simplify_shapes.polynomials import (

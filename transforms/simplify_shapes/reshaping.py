@@ -23,8 +23,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from layline.dialects.tensor_types import shape_of, tensor_type
 from layline.dialects.upstream.tensor import ExpandShapeOp
 from layline.dialects.weights import Weight, constant_of, make_constant
-from layline.transforms.expressions import INDEX
-from layline.transforms.nests import Nest
+from layline.transforms.compute.expressions import INDEX
+from layline.transforms.compute.nests import Nest
 from layline.transforms.simplify_shapes import slices
 from layline.transforms.simplify_shapes.emitter import Emitter
 from layline.transforms.simplify_shapes.inference import Shapes, is_plain_cast

@@ -8,9 +8,9 @@ from xdsl.rewriter import Rewriter
 from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import is_tensor, shape_of, shapes_agree, tensor_type
 from layline.dialects.weights import constant_of
-from layline.transforms.expressions import INDEX, Constant
-from layline.transforms.nests import Nest
-from layline.transforms.scalar_regions import constant_op
+from layline.transforms.compute.expressions import INDEX, Constant
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import constant_op
 from layline.transforms.simplify_shapes import slices
 from layline.transforms.simplify_shapes.bodies import simplify_body
 from layline.transforms.simplify_shapes.emitter import Emitter

@@ -13,7 +13,7 @@ from xdsl.ir.affine import (
     AffineSymExpr,
 )
 
-from layline.transforms.expressions import INDEX, Apply
+from layline.transforms.compute.expressions import INDEX, Apply
 from layline.transforms.simplify_shapes.algebra import Algebra, Truth, wrapped_integer
 from layline.transforms.simplify_shapes.polynomials import (
     Condition,

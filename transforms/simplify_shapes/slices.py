@@ -10,9 +10,9 @@ from xdsl.ir import Region, SSAValue
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.expressions import Constant
-from layline.transforms.extents import mixed_list
-from layline.transforms.scalar_regions import scalar_expr
+from layline.transforms.compute.expressions import Constant
+from layline.transforms.compute.extents import mixed_list
+from layline.transforms.compute.scalar_regions import scalar_expr
 
 Mixed = Sequence[int | SSAValue]
 SliceOp = tensor.ExtractSliceOp | tensor.InsertSliceOp

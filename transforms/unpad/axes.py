@@ -9,11 +9,11 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from layline.dialects import layout, nn
 from layline.dialects.tensor_types import is_tensor, shape_of
-from layline.transforms.dataflow import Dataflow
-from layline.transforms.expressions import Read
-from layline.transforms.extents import Dim, Extent, extent_of
-from layline.transforms.indexing import loops_in
-from layline.transforms.kernels import outside_values, updated_operand
+from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.extents import Dim, Extent, extent_of
+from layline.transforms.compute.indexing import loops_in
+from layline.transforms.compute.kernels import outside_values, updated_operand
 from layline.transforms.unpad.mask import Axes, Mask
 from layline.transforms.unpad.sites import Access, Site, affine_indices, producer_in, site_of
 

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import AnyFloat, i1
 from xdsl.ir import Attribute
 
 from layline.dialects.element_types import has_dtype
-from layline.transforms.expressions import Apply, Constant, Expr, Position, walk
+from layline.transforms.compute.expressions import Apply, Constant, Expr, Position, walk
 from layline.transforms.fold_constants.identities import array_of, compute, rounded
 from layline.transforms.unpad.sites import linear
 

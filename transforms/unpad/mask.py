@@ -16,9 +16,9 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
-from layline.transforms.expressions import Constant, Expr, Read, compare
-from layline.transforms.extents import Dim, Extent, extent_of, extents_of, materialize
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.expressions import Constant, Expr, Read, compare
+from layline.transforms.compute.extents import Dim, Extent, extent_of, extents_of, materialize
+from layline.transforms.compute.indexing import Affine
 
 UNPADDED = "ragged.unpadded"
 """Marks a function that has been unpadded: see `record`."""

@@ -11,8 +11,8 @@ from xdsl.ir import Operation
 
 from layline.dialects import nn
 from layline.dialects.weights import constant_of
-from layline.transforms.dataflow import accumulated
-from layline.transforms.expressions import (
+from layline.transforms.compute.dataflow import accumulated
+from layline.transforms.compute.expressions import (
     Accumulator,
     Apply,
     Captured,
@@ -23,7 +23,7 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.indexing import Affine
 from layline.transforms.unpad.axes import TokenGraph
 from layline.transforms.unpad.bounds import ACTIVATION, FINITE, Bounds, anything, evaluate, exactly
 from layline.transforms.unpad.mask import Axes, Mask

@@ -7,9 +7,8 @@ from xdsl.ir import Block, Region, SSAValue
 
 from layline.dialects import nn, ragged
 from layline.dialects.tensor_types import tensor_type
-from layline.transforms.dataflow import substituted
-from layline.transforms.decompose import LoopSpace
-from layline.transforms.expressions import (
+from layline.transforms.compute.dataflow import substituted
+from layline.transforms.compute.expressions import (
     Accumulator,
     Captured,
     Constant,
@@ -22,11 +21,12 @@ from layline.transforms.expressions import (
     rewrite,
     walk,
 )
-from layline.transforms.extents import extents_of, static_shape
+from layline.transforms.compute.extents import extents_of, static_shape
+from layline.transforms.compute.indexing import Affine, loop_indices, map_of
+from layline.transforms.compute.scalar_regions import index_arithmetic, write_block
+from layline.transforms.decompose import LoopSpace
 from layline.transforms.fold_constants.identities import simplify
-from layline.transforms.indexing import Affine, loop_indices, map_of
 from layline.transforms.ragged.building import Slices, new_map
-from layline.transforms.scalar_regions import index_arithmetic, write_block
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.sites import Site, index_expressions, product_of
 from layline.transforms.unpad.tokens import Tokens, renumbering

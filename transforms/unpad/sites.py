@@ -11,9 +11,8 @@ from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.dataflow import Dataflow
-from layline.transforms.decompose import attention_extents, attention_reads
-from layline.transforms.expressions import (
+from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.expressions import (
     INDEX,
     Accumulator,
     Apply,
@@ -26,10 +25,11 @@ from layline.transforms.expressions import (
     rewrite,
     walk,
 )
-from layline.transforms.extents import Extent, extents_of, groups_of
-from layline.transforms.indexing import Affine, Indices, indices_of, loop_indices
-from layline.transforms.nests import Nest
-from layline.transforms.scalar_regions import OpaqueOpError, read_block
+from layline.transforms.compute.extents import Extent, extents_of, groups_of
+from layline.transforms.compute.indexing import Affine, Indices, indices_of, loop_indices
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import OpaqueOpError, read_block
+from layline.transforms.decompose import attention_extents, attention_reads
 
 Access = Read | Gather
 Reshape = tensor.CollapseShapeOp | tensor.ExpandShapeOp

@@ -10,9 +10,8 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
 from layline.dialects.tensor_types import shape_of, tensor_type
-from layline.transforms.dataflow import is_view, substituted
-from layline.transforms.decompose import LoopSpace
-from layline.transforms.expressions import (
+from layline.transforms.compute.dataflow import is_view, substituted
+from layline.transforms.compute.expressions import (
     INDEX,
     Constant,
     Expr,
@@ -24,9 +23,10 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.extents import Extent, empty, extents_of
-from layline.transforms.indexing import Affine, loop_indices
-from layline.transforms.scalar_regions import index_arithmetic
+from layline.transforms.compute.extents import Extent, empty, extents_of
+from layline.transforms.compute.indexing import Affine, loop_indices
+from layline.transforms.compute.scalar_regions import index_arithmetic
+from layline.transforms.decompose import LoopSpace
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.plan import Plan
 from layline.transforms.unpad.sites import Access, Site, index_expressions

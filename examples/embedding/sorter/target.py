@@ -10,15 +10,15 @@ from xdsl.passes import ModulePass
 
 from layline.dialects.layout import Layout
 from layline.targets.reference.target import ReferenceTarget
+from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.assign_layouts import AssignLayoutsPass
 from layline.transforms.bufferize import BufferizePass
-from layline.transforms.indexing import loop_indices
-from layline.transforms.layout_costs import Candidate, Domains, LayoutCosts, Offer
-from layline.transforms.nests import Nest
+from layline.transforms.compute.indexing import loop_indices
+from layline.transforms.compute.nests import Nest
 from layline.transforms.pipelines import SimplifyPipeline
 from layline.transforms.plan_memory import PlanMemoryPass
 from layline.transforms.target import Executable, Options, Target
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.target.layout_costs import Candidate, Domains, LayoutCosts, Offer
 from sorter.dialect import SortOp
 
 SCRATCHPAD_BYTES = 64 << 10

@@ -36,12 +36,12 @@ from layline.targets.cpu.plans.attention import Attention
 from layline.targets.cpu.plans.loops import plan_loops
 from layline.targets.cpu.plans.slices import layouts_for
 from layline.targets.cpu.runtime.program import Failure
-from layline.transforms.expressions import Read
-from layline.transforms.extents import extents_of
-from layline.transforms.formulas import Formula, Store
-from layline.transforms.indexing import loop_indices
-from layline.transforms.kernels import updated_operand
-from layline.transforms.typical_sizes import UNKNOWN_EXTENT
+from layline.transforms.arguments.typical_sizes import UNKNOWN_EXTENT
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.extents import extents_of
+from layline.transforms.compute.formulas import Formula, Store
+from layline.transforms.compute.indexing import loop_indices
+from layline.transforms.compute.kernels import updated_operand
 
 
 def emit_kernel(module: ir.Module, name: str, kernel: Operation, machine: Machine) -> list[Failure]:

@@ -15,8 +15,8 @@ from layline.targets.cpu.dialect import KernelOp
 from layline.targets.cpu.llvm.builder import Builder, Index
 from layline.targets.cpu.llvm.types import I32, I64, PTR, Value, register_type
 from layline.targets.cpu.runtime.program import Failure
-from layline.transforms.extents import Dim, Extent
-from layline.transforms.formulas import Formula
+from layline.transforms.compute.extents import Dim, Extent
+from layline.transforms.compute.formulas import Formula
 
 
 class Buffer:

@@ -37,8 +37,8 @@ from layline.targets.cpu.plans.products import (
     batch_loops,
     epilogue_cycles,
 )
-from layline.transforms.expressions import Constant, Gather
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.expressions import Constant, Gather
+from layline.transforms.compute.indexing import Affine
 
 _MAX_PARTIAL_BYTES = 256 << 10  # Of stack.
 _INLINE_EPILOGUE_CYCLES = 6  # A costlier epilogue runs as a loop over rows, to keep code small.

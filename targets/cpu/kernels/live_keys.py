@@ -13,7 +13,7 @@ from layline.targets.cpu.kernels.scope import Lanes, Scope
 from layline.targets.cpu.llvm.builder import Builder, Index
 from layline.targets.cpu.llvm.types import I64, Value, constant
 from layline.targets.cpu.plans.attention import Attention
-from layline.transforms.expressions import Expr
+from layline.transforms.compute.expressions import Expr
 
 _MASKED = -1e4  # A key at either end is left out if none of its scores can exceed this.
 _STRIDE = 8  # Keys tested together, where the queries take up the lanes.

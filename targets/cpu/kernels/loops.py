@@ -10,8 +10,8 @@ from layline.targets.cpu.llvm.builder import Builder, Index
 from layline.targets.cpu.llvm.types import Value, register_type
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.loops import lanes_for, loop_order, native_lanes, transposed_reads
-from layline.transforms.expressions import Expr, Read
-from layline.transforms.unrolling import unrolled
+from layline.transforms.compute.expressions import Expr, Read
+from layline.transforms.compute.unrolling import unrolled
 
 _SMALL_BODY = 48  # Expressions; a larger body has parallelism enough in one vector.
 

@@ -25,7 +25,7 @@ from layline.targets.cpu.llvm import vector_math
 from layline.targets.cpu.llvm.builder import Index
 from layline.targets.cpu.llvm.types import Value, constant
 from layline.targets.cpu.plans.attention import Attention
-from layline.transforms.formulas import Access
+from layline.transforms.compute.formulas import Access
 
 
 class ManyQueries(Tiles):

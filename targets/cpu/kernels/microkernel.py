@@ -16,7 +16,7 @@ from layline.targets.cpu.llvm import arithmetic
 from layline.targets.cpu.llvm.builder import Builder, Index
 from layline.targets.cpu.llvm.types import I8, I32, VOID, Value, bits_of, constant, lanes_of
 from layline.targets.cpu.plans.products import Level, Operand, Product
-from layline.transforms.expressions import Apply
+from layline.transforms.compute.expressions import Apply
 
 Tile = list[list[Value]]
 """Accumulators, by row and then by vector."""

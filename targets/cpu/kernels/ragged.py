@@ -22,10 +22,10 @@ from layline.targets.cpu.llvm import arithmetic
 from layline.targets.cpu.llvm.builder import Index
 from layline.targets.cpu.llvm.types import I64, Value, constant, register_type
 from layline.targets.cpu.plans.slices import require_flat, window_layout
-from layline.transforms.expressions import Apply, Captured, Constant
-from layline.transforms.extents import extent_of_index, extents_of
+from layline.transforms.compute.expressions import Apply, Captured, Constant
+from layline.transforms.compute.extents import extent_of_index, extents_of
+from layline.transforms.compute.scalar_regions import OpaqueOpError, read_op, scalar_expr
 from layline.transforms.ragged.regions import compute_ops, ops_in
-from layline.transforms.scalar_regions import OpaqueOpError, read_op, scalar_expr
 
 _STEPS = 1024  # A slice is divided between threads in so many steps.
 _F64 = register_type(f64)

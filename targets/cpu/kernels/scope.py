@@ -17,8 +17,8 @@ from layline.targets.cpu.llvm.builder import Index
 from layline.targets.cpu.llvm.types import Value, constant, lanes_of
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.loops import IDENTITIES, fold_lanes, lanes_for
-from layline.transforms import formulas
-from layline.transforms.expressions import (
+from layline.transforms.compute import formulas
+from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
     Captured,
@@ -29,8 +29,8 @@ from layline.transforms.expressions import (
     Read,
     walk,
 )
-from layline.transforms.formulas import Access, Checked, Fold, Length, Store
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.formulas import Access, Checked, Fold, Length, Store
+from layline.transforms.compute.indexing import Affine
 
 _UNROLLED_SIZE = 48  # Expressions: enough for a 3x3 window of multiply-adds.
 _FOLD_REGISTERS = 4  # Independent running values, to hide the latency of combining.

@@ -24,10 +24,10 @@ from layline.targets.cpu.plans.loops import plan_loops
 from layline.targets.cpu.plans.products import Product, plan_product, product_for
 from layline.targets.cpu.plans.staging import can_stage, staged_if_faster
 from layline.targets.cpu.plans.triangles import Triangle
-from layline.transforms.extents import Extent
-from layline.transforms.formulas import Formula
-from layline.transforms.inlining import COMPUTE_OPS, formulas_of
-from layline.transforms.scatters import scatter_formula
+from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.formulas import Formula
+from layline.transforms.compute.inlining import COMPUTE_OPS, formulas_of
+from layline.transforms.compute.scatters import scatter_formula
 
 _CYCLES_PER_PART = 12_000  # Below this, waking a thread and moving its data cost too much.
 _LEAST_PART_BYTES = 4096  # The cycles of a tiny example are mostly overhead.

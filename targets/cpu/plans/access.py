@@ -14,10 +14,18 @@ from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import Factor, Layout
 from layline.dialects.tensor_types import shape_of
 from layline.targets.cpu.machine import Machine
-from layline.transforms.expressions import INDEX, Apply, Constant, Expr, Gather, Position, walk
-from layline.transforms.extents import Extent, extents_of
-from layline.transforms.formulas import Access, Carried, Formula, Index
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.expressions import (
+    INDEX,
+    Apply,
+    Constant,
+    Expr,
+    Gather,
+    Position,
+    walk,
+)
+from layline.transforms.compute.extents import Extent, extents_of
+from layline.transforms.compute.formulas import Access, Carried, Formula, Index
+from layline.transforms.compute.indexing import Affine
 
 
 @dataclass(frozen=True)

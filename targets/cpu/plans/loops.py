@@ -8,8 +8,8 @@ from layline.dialects.layout import Layout
 from layline.targets.cpu.dialect import LoopSchedule
 from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans.access import Placed, bandwidth
-from layline.transforms.expressions import Apply, Expr, Gather, Read
-from layline.transforms.formulas import Access, Fold, Formula, Store
+from layline.transforms.compute.expressions import Apply, Expr, Gather, Read
+from layline.transforms.compute.formulas import Access, Fold, Formula, Store
 
 IDENTITIES: dict[str, float | None] = {
     "arith.addf": -0.0,

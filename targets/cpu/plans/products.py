@@ -18,10 +18,10 @@ from layline.dialects.element_types import dtype_of
 from layline.targets.cpu.dialect import GemmSchedule
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.loops import access_cycles, operation_cycles
-from layline.transforms.dataflow import WIDENINGS
-from layline.transforms.expressions import Apply, Expr, Gather, Read, walk
-from layline.transforms.formulas import Fold, Formula
-from layline.transforms.indexing import loops_in
+from layline.transforms.compute.dataflow import WIDENINGS
+from layline.transforms.compute.expressions import Apply, Expr, Gather, Read, walk
+from layline.transforms.compute.formulas import Fold, Formula
+from layline.transforms.compute.indexing import loops_in
 
 BLOCK_TILES = 43
 """Row tiles that share one pass over the vector operand."""

@@ -2,9 +2,9 @@
 
 from xdsl.dialects.builtin import AnyFloat, Float16Type
 
-from layline.transforms.dataflow import FLOAT_CASTS
-from layline.transforms.expressions import Apply, Constant, Expr, walk
-from layline.transforms.formulas import Checked
+from layline.transforms.compute.dataflow import FLOAT_CASTS
+from layline.transforms.compute.expressions import Apply, Constant, Expr, walk
+from layline.transforms.compute.formulas import Checked
 
 LARGEST_SCORE = 2.0**60
 """No score is taken to exceed this before masks and biases are applied."""

@@ -13,12 +13,12 @@ from layline.dialects.weights import constant_of
 from layline.targets.cpu.costs import CpuCosts
 from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans import Plan, Planner
-from layline.transforms.extents import Extent
-from layline.transforms.kernels import outside_values
-from layline.transforms.layout_costs import Candidate, Domains, Offer
+from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.kernels import outside_values
 from layline.transforms.ragged.regions import compute_ops, is_flat, windows_of
 from layline.transforms.ragged.sizes import SliceSizes
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.target.layout_costs import Candidate, Domains, Offer
 
 _MAX_CANDIDATES = 32
 

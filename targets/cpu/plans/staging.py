@@ -4,7 +4,7 @@ from layline.dialects import ragged
 from layline.targets.cpu.dialect import GemmSchedule
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.products import Product, batch_loops, product_for
-from layline.transforms.indexing import plain_loops
+from layline.transforms.compute.indexing import plain_loops
 
 _MAX_STAGE_BYTES = 512 << 10  # Of stack.
 _CYCLES_PER_VECTOR = 1.0

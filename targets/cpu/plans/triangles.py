@@ -11,9 +11,17 @@ from xdsl.dialects.builtin import AnyFloat, i64
 from layline.targets.cpu.dialect import GemmSchedule
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.products import Product, multiplied, plan_among, products
-from layline.transforms.expressions import INDEX, Apply, Constant, Expr, Position, apply, rewrite
-from layline.transforms.formulas import Fold, Formula
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.expressions import (
+    INDEX,
+    Apply,
+    Constant,
+    Expr,
+    Position,
+    apply,
+    rewrite,
+)
+from layline.transforms.compute.formulas import Fold, Formula
+from layline.transforms.compute.indexing import Affine
 
 _MAX_SHIFT = 1 << 32
 _SLACK = {"sle": (1, 0), "slt": (1, 1), "sge": (-1, 0), "sgt": (-1, 1)}

@@ -26,7 +26,7 @@ from layline.targets.cpu.runtime.native import bind
 from layline.targets.cpu.runtime.pool import MAX_THREADS
 from layline.targets.cpu.runtime.program import compile_kernels
 from layline.transforms.target import Executable
-from layline.transforms.timeline import Span, Timeline
+from layline.transforms.target.timeline import Span, Timeline
 
 _TINY_MODEL_BYTES = 256 << 10
 """A model whose launches touch no more than this ends too soon to be worth releasing the GIL."""

@@ -11,7 +11,7 @@ from xdsl.ir import Attribute
 
 from layline.dialects.element_types import dtype_of
 from layline.errors import LaylineError
-from layline.transforms.stored_arguments import state_results, stored_types
+from layline.transforms.arguments.stored_arguments import state_results, stored_types
 
 _IDENTIFIER = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,199}")
 

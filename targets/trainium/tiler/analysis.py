@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from layline.targets.trainium.tiler.normalize import Scan, factors_of, reducer_of
 from layline.targets.trainium.tiler.views import SINGLE
-from layline.transforms.expressions import Apply, Expr, walk
-from layline.transforms.formulas import Fold, Formula
+from layline.transforms.compute.expressions import Apply, Expr, walk
+from layline.transforms.compute.formulas import Fold, Formula
 
 _RECURSION = 100
 

@@ -42,7 +42,7 @@ from layline.targets.trainium.tiler.views import (
     UnsuitableError,
     View,
 )
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     Apply,
     Captured,
     Constant,
@@ -51,8 +51,8 @@ from layline.transforms.expressions import (
     Position,
     Read,
 )
-from layline.transforms.formulas import Checked, Fold, Index, Store
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.formulas import Checked, Fold, Index, Store
+from layline.transforms.compute.indexing import Affine
 
 FLOAT_CASTS = ("arith.extf", "arith.truncf", "arith.convertf")
 _SMALL_OPERAND = 128

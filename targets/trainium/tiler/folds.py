@@ -27,13 +27,13 @@ from layline.targets.trainium.tiler.views import (
     View,
     fitting_steps,
 )
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     Apply,
     Constant,
     Expr,
     Read,
 )
-from layline.transforms.formulas import Fold
+from layline.transforms.compute.formulas import Fold
 
 _PRODUCT_ROOM = 4  # A sum on the tensor engine is spread over the partitions, so may be longer.
 

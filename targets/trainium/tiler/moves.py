@@ -34,8 +34,8 @@ from layline.targets.trainium.tiler.views import (
     span_of,
     view_of,
 )
+from layline.transforms.compute.indexing import Affine
 from layline.transforms.evaluator.numbers import is_float
-from layline.transforms.indexing import Affine
 
 F32 = np.dtype(np.float32)
 WAYS = ("tensor", "dma", "strided", "vector")

@@ -15,8 +15,7 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.dialects.tensor_types import shape_of
 from layline.targets.trainium.steps import arity_of, identity_of
-from layline.transforms.decompose import converted
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
     Constant,
@@ -29,10 +28,11 @@ from layline.transforms.expressions import (
     rewrite,
     walk,
 )
-from layline.transforms.formulas import Carried, Fold, Formula, Index, Length, Store
-from layline.transforms.indexing import Affine, loop_indices
-from layline.transforms.inlining import formulas_of
-from layline.transforms.scalar_regions import OpaqueOpError, index_arithmetic, read_block
+from layline.transforms.compute.formulas import Carried, Fold, Formula, Index, Length, Store
+from layline.transforms.compute.indexing import Affine, loop_indices
+from layline.transforms.compute.inlining import formulas_of
+from layline.transforms.compute.scalar_regions import OpaqueOpError, index_arithmetic, read_block
+from layline.transforms.decompose import converted
 
 _LONGEST_SCAN_SHARE = 32  # Bytes of SBUF for each element of a row that is scanned at once.
 

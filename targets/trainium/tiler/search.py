@@ -24,9 +24,9 @@ from layline.targets.trainium.tiler.views import (
     View,
     fitting_steps,
 )
-from layline.transforms.expressions import Read
-from layline.transforms.formulas import Formula
-from layline.transforms.indexing import Affine, loops_in
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.formulas import Formula
+from layline.transforms.compute.indexing import Affine, loops_in
 
 Stored = Mapping[Any, View]
 """Where each tensor of a formula is."""

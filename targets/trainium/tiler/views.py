@@ -24,7 +24,7 @@ from layline.targets.trainium.program import (
     highest,
 )
 from layline.targets.trainium.rules import PARTITIONS, can_start_at
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.indexing import Affine
 
 PARTITION = "partition"
 SINGLE = -1

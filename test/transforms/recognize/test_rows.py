@@ -3,7 +3,7 @@ import pytest
 from named_tensors import Program, count, kernels, transformed
 from xdsl.passes import ModulePass
 
-from layline.transforms.dataflow import Dataflow
+from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.fuse.producers import fuse_elementwise
 
 RECOGNIZE = "layline-recognize"

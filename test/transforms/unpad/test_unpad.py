@@ -11,7 +11,14 @@ from xdsl.dialects.builtin import f32, i1, i8
 import layline
 from layline.cli import main
 from layline.reading import to_text
-from layline.transforms.expressions import Accumulator, Apply, Constant, apply, compare, walk
+from layline.transforms.compute.expressions import (
+    Accumulator,
+    Apply,
+    Constant,
+    apply,
+    compare,
+    walk,
+)
 from layline.transforms.fold_constants.identities import array_of, compute
 from layline.transforms.unpad import UnpadPass, bounds
 

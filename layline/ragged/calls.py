@@ -12,11 +12,11 @@ from xdsl.dialects.func import FuncOp
 
 from layline.errors import LaylineError
 from layline.parser.kernel_language.declarations import Formula, Tensor, is_ragged, show
-from layline.ragged import Ragged
-from layline.ragged_signature import Sizes, declarations, lists_in
+from layline.ragged.batch import Ragged
+from layline.ragged.signature import Sizes, declarations, lists_in
 from layline.targets.common.signature import Signature
+from layline.transforms.arguments.stored_arguments import state_results
 from layline.transforms.evaluator.interpreter import format_shape
-from layline.transforms.stored_arguments import state_results
 
 
 def _is_torch(value: Any) -> bool:

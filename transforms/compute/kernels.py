@@ -7,8 +7,8 @@ from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from layline.dialects import nn
-from layline.transforms.nests import Nest
-from layline.transforms.scatters import scatter_of
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scatters import scatter_of
 
 
 def outside_values(op: Operation) -> list[SSAValue]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import i64
 from xdsl.ir import Operation
 
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Accumulator,
     Apply,
@@ -23,10 +23,10 @@ from layline.transforms.expressions import (
     rewrite,
     walk,
 )
-from layline.transforms.formulas import Formula, Length, Store
-from layline.transforms.indexing import Affine
-from layline.transforms.inlining import with_checks
-from layline.transforms.nests import Nest
+from layline.transforms.compute.formulas import Formula, Length, Store
+from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.inlining import with_checks
+from layline.transforms.compute.nests import Nest
 
 
 class Scatter(NamedTuple):

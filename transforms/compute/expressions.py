@@ -16,7 +16,7 @@ from xdsl.dialects.builtin import IndexType, LocationAttr, i1
 from xdsl.ir import Attribute, SSAValue
 
 from layline.dialects.tensor_types import tensor_type
-from layline.transforms.indexing import Affine, Indices
+from layline.transforms.compute.indexing import Affine, Indices
 
 INDEX = IndexType()
 

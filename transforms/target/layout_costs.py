@@ -8,7 +8,7 @@ import numpy as np
 from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.layout import Layout
-from layline.transforms.typical_sizes import TypicalSizes
+from layline.transforms.arguments.typical_sizes import TypicalSizes
 
 Domains = Mapping[SSAValue, Sequence[Layout]]
 """The layouts under consideration for each tensor, row-major first."""

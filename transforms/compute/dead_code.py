@@ -3,7 +3,7 @@
 from xdsl.ir import Block
 from xdsl.rewriter import Rewriter
 
-from layline.transforms.dataflow import is_pure
+from layline.transforms.compute.dataflow import is_pure
 
 
 def remove_dead_ops(block: Block) -> None:

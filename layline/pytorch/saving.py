@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from layline.errors import LaylineError
-from layline.torch_inputs import Inputs
-from layline.torch_model import Convention
+from layline.pytorch.inputs import Inputs
+from layline.pytorch.model import Convention
 
 
 def describe(convention: Convention) -> dict[str, Any]:

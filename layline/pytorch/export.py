@@ -22,8 +22,8 @@ from layline.errors import LaylineError
 from layline.parser.pytorch import guards
 from layline.parser.pytorch.locations import LineRecorder, Locations
 from layline.parser.pytorch.sizes import Size, expression_of
-from layline.torch_inputs import Inputs
-from layline.torch_probes import Probe, all_hold
+from layline.pytorch.inputs import Inputs
+from layline.pytorch.probes import Probe, all_hold
 
 Dynamic = bool | Mapping[int | str, Sequence[int]] | None
 Axes = list[set[int]]

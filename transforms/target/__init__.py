@@ -15,9 +15,9 @@ from xdsl.passes import ModulePass
 from layline.errors import LaylineError
 
 if TYPE_CHECKING:
-    from layline.transforms.layout_costs import LayoutCosts
-    from layline.transforms.state import State
-    from layline.transforms.timeline import Timeline
+    from layline.transforms.arguments.state import State
+    from layline.transforms.target.layout_costs import LayoutCosts
+    from layline.transforms.target.timeline import Timeline
 
 
 @dataclass(frozen=True)

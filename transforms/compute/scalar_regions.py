@@ -9,7 +9,7 @@ from xdsl.dialects.linalg.ops import IndexOp
 from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
 from xdsl.irdl import IRDLOperation
 
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
     Captured,
@@ -20,7 +20,7 @@ from layline.transforms.expressions import (
     apply,
     walk,
 )
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.indexing import Affine
 
 _PREDICATES = {
     "arith.cmpi": arith.CMPI_COMPARISON_OPERATIONS,

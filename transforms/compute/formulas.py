@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Attribute, SSAValue
 
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
     Expr,
@@ -25,8 +25,8 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.extents import Extent
-from layline.transforms.indexing import Affine, loops_in
+from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.indexing import Affine, loops_in
 
 Index = Affine | Expr
 

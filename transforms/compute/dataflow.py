@@ -13,7 +13,7 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects.tensor_types import shape_of, tensor_type
 from layline.dialects.weights import constant_of
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     Accumulator,
     Apply,
     Captured,
@@ -24,11 +24,11 @@ from layline.transforms.expressions import (
     reindex,
     walk,
 )
-from layline.transforms.extents import Extent, empty, extents_of, groups_of
-from layline.transforms.indexing import Affine, Division, Indices, indices_of, loop_indices
-from layline.transforms.kernels import outside_values
-from layline.transforms.nests import Nest
-from layline.transforms.scalar_regions import Check
+from layline.transforms.compute.extents import Extent, empty, extents_of, groups_of
+from layline.transforms.compute.indexing import Affine, Division, Indices, indices_of, loop_indices
+from layline.transforms.compute.kernels import outside_values
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import Check
 
 PURE_DIALECTS = ("arith.", "math.", "tensor.", "linalg.", "nn.", "ragged.")
 WIDENINGS = ("arith.extf", "arith.extsi", "arith.extui", "arith.sitofp", "arith.uitofp")

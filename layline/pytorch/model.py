@@ -8,15 +8,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import TreeSpec
 
-from layline import torch_export
 from layline.arguments import Arg, ShapeSource, WeightSource
 from layline.dialects.tensor_types import shape_of
 from layline.errors import LaylineError
 from layline.parser.pytorch.arrays import array_of, tensor_of
 from layline.parser.pytorch.program import import_program
-from layline.torch_inputs import Inputs, split_example
-from layline.torch_weights import ModuleWeights
-from layline.transforms.stored_arguments import mark_state
+from layline.pytorch import export
+from layline.pytorch.inputs import Inputs, split_example
+from layline.pytorch.weights import ModuleWeights
+from layline.transforms.arguments.stored_arguments import mark_state
 from layline.transforms.symbols import find_entry
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class _Port(NamedTuple):
 
 
 class Convention(NamedTuple):
-    """How a compiled model takes and returns tensors. torch_saving.py stores it."""
+    """How a compiled model takes and returns tensors. saving.py stores it."""
 
     inputs: Inputs
     ports: Sequence[tuple[Any, ...]]
@@ -54,7 +54,7 @@ class TorchModel:
         self,
         model: Any,
         example: Any,
-        dynamic: torch_export.Dynamic,
+        dynamic: export.Dynamic,
         weights: WeightSource | None,
         state: Any,
         progress: Callable[[str], None],
@@ -72,12 +72,12 @@ class TorchModel:
         held = _tensors_of(model)
         self._weights = ModuleWeights(held, weights)
         kept = self.numbers(key for key in _listed(state) if key not in held)
-        with torch_export.tracing():
+        with export.tracing():
             progress("exporting")
             if is_program:
-                exported = torch_export.from_program(model)
+                exported = export.from_program(model)
             else:
-                exported = torch_export.from_module(model, self.inputs, dynamic, kept, not weights)
+                exported = export.from_module(model, self.inputs, dynamic, kept, not weights)
             progress("importing")
             prefix = "" if is_program else "module."
             imported = import_program(

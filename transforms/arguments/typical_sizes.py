@@ -12,9 +12,9 @@ from xdsl.ir import SSAValue
 from layline.dialects.element_types import dtype_of
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.errors import LaylineError
+from layline.transforms.arguments.shape_hints import parse_shape_hints
+from layline.transforms.compute.extents import Dim, Extent, extent_of, extents_of, groups_of
 from layline.transforms.evaluator import evaluate_op
-from layline.transforms.extents import Dim, Extent, extent_of, extents_of, groups_of
-from layline.transforms.shape_hints import parse_shape_hints
 
 UNKNOWN_EXTENT = 128
 """Stands for a dynamic size about which nothing is known."""

@@ -17,8 +17,7 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import shape_of, tensor_type
 from layline.dialects.weights import INLINE_ELEMENTS, constant_of
 from layline.errors import LaylineError
-from layline.transforms.decompose import converted, decompose
-from layline.transforms.expressions import (
+from layline.transforms.compute.expressions import (
     INDEX,
     Accumulator,
     Apply,
@@ -33,17 +32,27 @@ from layline.transforms.expressions import (
     reindex,
     rewrite,
 )
-from layline.transforms.extents import Extent, extent_of_index, extents_of, mixed_list
-from layline.transforms.formulas import Carried, Checked, Fold, Formula, Index, Length, Store, Table
-from layline.transforms.indexing import Affine, Division, Indices, loop_indices
-from layline.transforms.nests import Nest
-from layline.transforms.scalar_regions import (
+from layline.transforms.compute.extents import Extent, extent_of_index, extents_of, mixed_list
+from layline.transforms.compute.formulas import (
+    Carried,
+    Checked,
+    Fold,
+    Formula,
+    Index,
+    Length,
+    Store,
+    Table,
+)
+from layline.transforms.compute.indexing import Affine, Division, Indices, loop_indices
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scalar_regions import (
     Check,
     OpaqueOpError,
     read_block,
     read_op,
     scalar_expr,
 )
+from layline.transforms.decompose import converted, decompose
 
 _MAX_UNROLLED = 4096
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
-from layline.transforms.expressions import Apply, Constant, Expr, reindex, rewrite
-from layline.transforms.formulas import Fold, Formula, Store, Table
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.expressions import Apply, Constant, Expr, reindex, rewrite
+from layline.transforms.compute.formulas import Fold, Formula, Store, Table
+from layline.transforms.compute.indexing import Affine
 
 
 def unrolled(formula: Formula) -> Formula:

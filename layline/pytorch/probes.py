@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from layline.parser.pytorch import guards
 from layline.parser.pytorch.sizes import Size, expression_of, plain
-from layline.torch_weights import version_of
+from layline.pytorch.weights import version_of
 
 _MAX_PROBED_SIZES = 3
 

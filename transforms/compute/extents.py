@@ -12,8 +12,8 @@ from xdsl.ir import Attribute, OpResult, SSAValue
 from layline.dialects import layout, nn, ragged
 from layline.dialects.tensor_types import shape_of
 from layline.dialects.traits import Kernel
-from layline.transforms.expressions import INDEX, Constant
-from layline.transforms.scalar_regions import constant_op, scalar_expr
+from layline.transforms.compute.expressions import INDEX, Constant
+from layline.transforms.compute.scalar_regions import constant_op, scalar_expr
 
 _SAME_SHAPE_OPS = (nn.RowOp, nn.ScanOp, layout.ConvertOp, layout.PinOp, tensor.CastOp)
 

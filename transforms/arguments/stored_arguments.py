@@ -29,7 +29,7 @@ from xdsl.ir import Attribute, OpResult, SSAValue
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import Layout, PinOp, with_layout
-from layline.transforms.kernels import updated_operand
+from layline.transforms.compute.kernels import updated_operand
 
 STORED = "layout.stored"
 STATE = "layout.state"

@@ -6,9 +6,9 @@ from xdsl.ir import SSAValue
 
 from layline.dialects.layout import REPLICA, Factor, Layout
 from layline.dialects.layout.algebra import Shape
-from layline.transforms.expressions import Position
-from layline.transforms.formulas import Access, Formula
-from layline.transforms.indexing import Affine
+from layline.transforms.compute.expressions import Position
+from layline.transforms.compute.formulas import Access, Formula
+from layline.transforms.compute.indexing import Affine
 
 Link = tuple[SSAValue, SSAValue, tuple[int | None, ...]]
 

@@ -13,9 +13,17 @@ from xdsl.dialects.linalg.ops import GenericOp, YieldOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
-from layline.transforms.expressions import Accumulator, Expr, Gather, Read, reindex, rewrite, walk
-from layline.transforms.extents import Extent, empty, extent_of
-from layline.transforms.indexing import (
+from layline.transforms.compute.expressions import (
+    Accumulator,
+    Expr,
+    Gather,
+    Read,
+    reindex,
+    rewrite,
+    walk,
+)
+from layline.transforms.compute.extents import Extent, empty, extent_of
+from layline.transforms.compute.indexing import (
     Affine,
     Indices,
     indices_of,
@@ -23,7 +31,7 @@ from layline.transforms.indexing import (
     map_of,
     plain_loops,
 )
-from layline.transforms.scalar_regions import (
+from layline.transforms.compute.scalar_regions import (
     Check,
     OpaqueOpError,
     read_block,

@@ -1,0 +1,1 @@
+"""Compiles PyTorch modules and functions. `layline.parser.pytorch` translates their graphs."""

@@ -1,0 +1,1 @@
+"""Ragged values in Python, and the calls that take and return them."""

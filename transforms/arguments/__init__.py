@@ -1,0 +1,1 @@
+"""What is known about the arguments of a function: their values, shapes and lifetimes."""

@@ -1,0 +1,1 @@
+"""Compute ops as immutable values, on which passes and targets match, compose and rewrite."""
