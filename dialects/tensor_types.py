@@ -17,10 +17,3 @@ def tensor_type(value: SSAValue) -> TensorType[Attribute]:
 def shape_of(value: SSAValue) -> tuple[int, ...]:
     """Dynamic dimensions are negative."""
     return tensor_type(value).get_shape()
-
-
-def shapes_agree(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """Whether both can describe one tensor."""
-    return len(first) == len(second) and all(
-        a == b or a < 0 or b < 0 for a, b in zip(first, second, strict=True)
-    )

@@ -33,6 +33,7 @@ from layline.state import StateSource, declare_state
 from layline.targets.common.signature import Signature
 from layline.targets.common.stored import logical_signature
 from layline.transforms.arguments.bind_weights import bind_weights
+from layline.transforms.arguments.shape_hints import format_shape_hints
 from layline.transforms.arguments.state import State
 from layline.transforms.arguments.stored_arguments import state_results
 from layline.transforms.symbols import find_entry, isolate_entry
@@ -332,12 +333,13 @@ def lower(
         raise LaylineError(f"arg{bound[0]} cannot be both a weight and resident")
     if mask is not None and mask in weights:
         raise LaylineError(f"arg{mask} cannot be both a weight and the mask")
-    typical = tuple(
-        f"arg{position}={'x'.join(map(str, shapes[number]))}"
+    typical = {
+        position: shapes[number]
         for position, number in enumerate(free)
         if number in shapes and min(signature.parameters[number].shape, default=0) < 0
-    )
-    options = replace(options, shapes=typical, resident=tuple(map(free.index, sorted(resident))))
+    }
+    on_device = tuple(map(free.index, sorted(resident)))
+    options = replace(options, shapes=format_shape_hints(typical), resident=on_device)
     _refuse_foreign_options(back_end, options)
     passes = back_end.passes(options)
     if options.dump_problem and not passes:

@@ -14,9 +14,9 @@ from xdsl.utils.exceptions import VerifyException
 from layline.dialects import nn
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import PinOp
+from layline.dialects.shapes import fits, format_shape
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.transforms.arguments.shape_hints import parse_shape_hints
-from layline.transforms.evaluator.interpreter import fits, format_shape
 from layline.transforms.functions import open_functions
 from layline.transforms.generalize import GeneralizePass
 from layline.transforms.simplify_shapes import SimplifyShapesPass

@@ -3,7 +3,7 @@
 from xdsl.ir import Dialect
 
 from layline.dialects.memory.arenas import ArenaOp, BufferOp
-from layline.dialects.memory.ops import BUFFERIZED, KERNEL, ConstantOp, LaunchOp, ViewOp
+from layline.dialects.memory.ops import BUFFERIZED, KERNEL, ConstantOp, LaunchOp, ViewOp, viewed
 from layline.dialects.memory.spaces import Space, SpaceOp
 
 Memory = Dialect("memory", [SpaceOp, ArenaOp, BufferOp, ConstantOp, ViewOp, LaunchOp])
@@ -19,4 +19,5 @@ __all__ = [
     "Space",
     "SpaceOp",
     "ViewOp",
+    "viewed",
 ]

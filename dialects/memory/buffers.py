@@ -57,12 +57,6 @@ def static_bytes(buffer: MemRefType) -> int | None:
     return None if element is None or DYNAMIC_INDEX in shape else prod(shape) * element
 
 
-def mixed_shape(shape: Sequence[int], dynamic: Sequence[SSAValue]) -> tuple[Size, ...]:
-    """`shape` with each `?` replaced by the next of `dynamic`."""
-    sizes = iter(dynamic)
-    return tuple(next(sizes) if extent == DYNAMIC_INDEX else extent for extent in shape)
-
-
 def verify_contiguous(buffer: MemRefType, sizes: Sequence[SSAValue] | None = None) -> None:
     if not isinstance(buffer.layout, NoneAttr):
         raise VerifyException(f"{buffer} must be contiguous, without a memref layout")

@@ -127,6 +127,13 @@ class ViewOp(IRDLOperation):
             raise VerifyException(f"{result} is larger than {source}")
 
 
+def viewed(buffer: SSAValue) -> SSAValue:
+    """The buffer behind any number of views."""
+    while isinstance(buffer.owner, ViewOp):
+        buffer = buffer.owner.source
+    return buffer
+
+
 @irdl_op_definition
 class LaunchOp(IRDLOperation):
     """Runs a function on tensors, with each tensor held in a buffer in its type's layout.

@@ -39,8 +39,9 @@ from xdsl.printer import Printer
 from xdsl.traits import IsTerminator, Pure
 
 from layline.dialects.element_types import scalar_type
+from layline.dialects.shapes import compatible
 from layline.dialects.upstream import definitions, loops
-from layline.dialects.upstream.definitions import compatible, integers, require, shape_of
+from layline.dialects.upstream.definitions import integers, require, shape_of
 
 
 def _parse_dimension(parser: Parser) -> dict[str, Attribute]:

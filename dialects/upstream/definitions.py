@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, cast
 
-from xdsl.dialects.builtin import DYNAMIC_INDEX, DenseArrayBase, ShapedType, TensorType, i32, i64
+from xdsl.dialects.builtin import DenseArrayBase, ShapedType, TensorType, i32, i64
 from xdsl.ir import Attribute, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
@@ -28,13 +28,6 @@ def require(condition: object, message: str) -> None:
 def shape_of(value: SSAValue) -> tuple[int, ...]:
     """A scalar's shape is empty."""
     return value.type.get_shape() if isinstance(value.type, ShapedType) else ()
-
-
-def compatible(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether two shapes can be equal at run time."""
-    return len(first) == len(second) and all(
-        a == b or DYNAMIC_INDEX in (a, b) for a, b in zip(first, second, strict=True)
-    )
 
 
 def tensor_types(values: Sequence[SSAValue]) -> list[Attribute]:

@@ -31,7 +31,8 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 
 from layline.dialects.element_types import scalar_type
-from layline.dialects.upstream.definitions import assemble, compatible, define, require, shape_of
+from layline.dialects.shapes import compatible
+from layline.dialects.upstream.definitions import assemble, define, require, shape_of
 
 ROUNDING_MODES = ("to_nearest_even", "downward", "upward", "toward_zero", "to_nearest_away")
 _NO_FAST_MATH = arith.FastMathFlagsAttr("none")

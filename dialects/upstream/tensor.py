@@ -32,7 +32,8 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure, RecursiveMemoryEffect
 
 from layline.dialects.element_types import scalar_type
-from layline.dialects.upstream.definitions import assemble, compatible, integers, require, shape_of
+from layline.dialects.shapes import compatible
+from layline.dialects.upstream.definitions import assemble, integers, require, shape_of
 
 _INDEX = IndexType()
 

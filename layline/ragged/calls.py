@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
+from layline.dialects.shapes import format_shape
 from layline.errors import LaylineError
 from layline.parser.kernel_language.declarations import Formula, Tensor, is_ragged, show
 from layline.ragged.batch import Ragged
 from layline.ragged.signature import Sizes, declarations, lists_in
 from layline.targets.common.signature import Signature
 from layline.transforms.arguments.stored_arguments import state_results
-from layline.transforms.evaluator.interpreter import format_shape
 
 
 def _is_torch(value: Any) -> bool:

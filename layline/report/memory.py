@@ -8,8 +8,9 @@ from xdsl.dialects.builtin import MemRefType
 from xdsl.dialects.func import FuncOp
 
 from layline.dialects import memory
-from layline.dialects.memory.buffers import element_bytes, mixed_shape
+from layline.dialects.memory.buffers import element_bytes
 from layline.dialects.memory.liveness import Liveness, is_buffer
+from layline.dialects.shapes import filled
 from layline.report.charts import Block, Packing
 from layline.report.dataflow import node_number
 from layline.transforms.arguments.typical_sizes import TypicalSizes
@@ -55,7 +56,7 @@ def _planned(function: FuncOp, sizes: TypicalSizes) -> Iterator[Placement]:
             if not isinstance(op, memory.BufferOp) or not (alive := liveness.lifetime(op.result)):
                 continue
             type: MemRefType = op.result.type
-            count = prod(map(sizes, mixed_shape(type.get_shape(), op.sizes)))
+            count = prod(map(sizes, filled(type.get_shape(), op.sizes)))
             offset, size = base + sizes(op.offset), count * (element_bytes(type.element_type) or 0)
             tops[space.name] = max(tops.get(space.name, 0), offset + size)
             owner = op if node_number(op) is not None else liveness.ops[alive.start]

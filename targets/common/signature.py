@@ -10,8 +10,8 @@ from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.diagnostics import error_at, location_of
 from layline.dialects.element_types import dtype_of, has_dtype, is_bfloat16, scalar_type
+from layline.dialects.shapes import fits, format_shape
 from layline.errors import LaylineError, Location
-from layline.transforms.evaluator.interpreter import fits, format_shape
 
 _ARRAY_INTERFACES = ("__array__", "__array_interface__")
 

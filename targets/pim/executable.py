@@ -15,6 +15,7 @@ from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import ConvertOp, Layout, layout_of
 from layline.dialects.pim import LaunchOp
 from layline.dialects.ragged import LookupOp, MapOp
+from layline.dialects.shapes import format_shape
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
 from layline.targets.common.stored import logical_signature
@@ -39,7 +40,7 @@ from layline.targets.pim.traces import write_streams
 from layline.targets.pim.tuner import predict, predict_masked, predicted_best
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.evaluator import Frame
-from layline.transforms.evaluator.interpreter import format_shape, require_support
+from layline.transforms.evaluator.interpreter import require_support
 from layline.transforms.target import Executable, Options
 from layline.transforms.target.timeline import Placement, Span, Timeline
 

@@ -14,6 +14,7 @@ from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import PinOp
 from layline.dialects.pim import LaunchOp
 from layline.dialects.ragged import MapOp
+from layline.dialects.shapes import format_shape
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import constant_of
 from layline.targets.pim.estimates import SOFTMAX_FLOPS
@@ -23,7 +24,6 @@ from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.compute.nests import Nest
 from layline.transforms.evaluator import evaluate_op
-from layline.transforms.evaluator.interpreter import format_shape
 
 VIEWS = (tensor.ExpandShapeOp, tensor.CollapseShapeOp, tensor.ReshapeOp, tensor.CastOp, PinOp)
 _FREE = (*VIEWS, tensor.EmptyOp, tensor.DimOp, arith.ConstantOp)

@@ -22,6 +22,7 @@ from layline.dialects.layout import (
     pad_is_view,
 )
 from layline.dialects.memory.liveness import name_of
+from layline.dialects.shapes import fits
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import Weight, constant_of
 from layline.targets.trainium.kernels import (
@@ -48,7 +49,6 @@ from layline.transforms.compute.formulas import Checked, Formula, Store
 from layline.transforms.compute.inlining import COMPUTE_OPS
 from layline.transforms.compute.kernels import fingerprint, outside_values, updated_operand
 from layline.transforms.compute.scalar_regions import OpaqueOpError, read_op, scalar_expr
-from layline.transforms.evaluator.interpreter import fits
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from layline.targets.trainium.executable import DynamicExecutable, Shapes, Stati
 from layline.targets.trainium.lowering import TARGET, TilePass
 from layline.targets.trainium.machine import load_machine
 from layline.targets.trainium.synchronize import SynchronizePass
-from layline.transforms.arguments.shape_hints import parse_shape_hints
+from layline.transforms.arguments.shape_hints import format_shape_hints, parse_shape_hints
 from layline.transforms.assign_layouts import AssignLayoutsPass
 from layline.transforms.pipelines import Pipeline, SimplifyPipeline
 from layline.transforms.precision import SetPrecisionPass
@@ -99,7 +99,7 @@ class TrainiumTarget(Target):
         copy_stored_weights(module)
 
         def lower(shapes: Shapes) -> FuncOp:
-            hints = tuple(f"arg{n}={'x'.join(map(str, shapes[n]))}" for n in dynamic)
+            hints = format_shape_hints({n: shapes[n] for n in dynamic})
             copy = module.clone()
             replace(_pipeline(options), shapes=hints).apply(Context(), copy)
             return find_entry(copy, entry)

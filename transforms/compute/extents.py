@@ -10,6 +10,7 @@ from xdsl.dialects.linalg.abstract_ops import LinalgStructuredOperation
 from xdsl.ir import Attribute, OpResult, SSAValue
 
 from layline.dialects import layout, nn, ragged
+from layline.dialects.shapes import filled
 from layline.dialects.tensor_types import shape_of
 from layline.dialects.traits import Kernel
 from layline.transforms.compute.expressions import INDEX, Constant
@@ -137,8 +138,7 @@ def groups_of(op: tensor.CollapseShapeOp | tensor.ExpandShapeOp) -> list[list[in
 
 def mixed_list(static: DenseArrayBase, dynamic: Sequence[SSAValue]) -> list[int | SSAValue]:
     """Joins the two halves in which MLIR stores offsets, sizes and strides."""
-    values = iter(dynamic)
-    return [next(values) if n == DYNAMIC_INDEX else int(n) for n in static.get_values()]
+    return filled(map(int, static.get_values()), dynamic)
 
 
 def _padding(op: tensor.PadOp, axis: int) -> list[int | SSAValue]:

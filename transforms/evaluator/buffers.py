@@ -10,14 +10,16 @@ from math import prod
 
 import numpy as np
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import DYNAMIC_INDEX, I64, DenseArrayBase, ShapedType, TensorType
-from xdsl.ir import Attribute, Operation, SSAValue
+from xdsl.dialects.builtin import DYNAMIC_INDEX, ShapedType, TensorType
+from xdsl.ir import Attribute, Operation
 
 from layline.dialects import memory
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import layout_of
-from layline.transforms.evaluator.interpreter import Frame, evaluates, format_shape
+from layline.dialects.shapes import format_shape
+from layline.transforms.evaluator.interpreter import Frame, evaluates
+from layline.transforms.evaluator.tensors import merge_sizes
 
 Arrays = list[np.ndarray]
 
@@ -94,20 +96,14 @@ def _constant(op: memory.ConstantOp, operands: Arrays, frame: Frame) -> Arrays:
     return [op.pack()]
 
 
-def _root(buffer: SSAValue) -> SSAValue:
-    while isinstance(buffer.owner, memory.ViewOp):
-        buffer = buffer.owner.source
-    return buffer
-
-
 @evaluates(memory.LaunchOp)
 def _launch(op: memory.LaunchOp, operands: Arrays, frame: Frame) -> Arrays:
     argument_types, result_types = op.signature()
     sizes = iter(frame.values[size] for size in op.sizes)
     # A real kernel writes while it reads, so an output spoils any input that it merely overlaps.
-    in_place = set(map(_root, op.inputs))
+    in_place = set(map(memory.viewed, op.inputs))
     for output in op.outputs:
-        if _root(output) not in in_place:
+        if memory.viewed(output) not in in_place:
             _poison(frame.values[output])
     arguments: Arrays = []
     for type, array in zip(argument_types, operands, strict=False):
@@ -159,15 +155,11 @@ def _dim(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
     return [shape[_element(op, shape, operands[1:])]]
 
 
-def _mixed(static: DenseArrayBase[I64], dynamic: Iterator[np.ndarray]) -> list[int]:
-    return [int(next(dynamic) if n == DYNAMIC_INDEX else n) for n in static.get_values()]
-
-
 @evaluates("memref.subview")
 def _subview(op: memref.SubviewOp, operands: Arrays, frame: Frame) -> Arrays:
     dynamic = iter(operands[1:])
     offsets, sizes, strides = (
-        _mixed(static, dynamic)
+        merge_sizes(static.get_values(), dynamic)
         for static in (op.static_offsets, op.static_sizes, op.static_strides)
     )
     steps = zip(offsets, sizes, strides, strict=True)
@@ -187,7 +179,7 @@ def _collapse(op: memref.CollapseShapeOp, operands: Arrays, frame: Frame) -> Arr
 
 @evaluates("memref.expand_shape")
 def _expand(op: memref.ExpandShapeOp, operands: Arrays, frame: Frame) -> Arrays:
-    source, shape = operands[0], _mixed(op.static_output_shape, iter(operands[1:]))
+    source, shape = operands[0], merge_sizes(op.static_output_shape.get_values(), operands[1:])
     if prod(shape) != source.size or min(shape, default=0) < 0:
         raise error_at(op, f"cannot expand {format_shape(source.shape)} to {shape}")
     return [source.reshape(shape)]

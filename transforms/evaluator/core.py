@@ -8,10 +8,11 @@ from xdsl.ir import Operation
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.dialects.memory.symbols import find_symbol
+from layline.dialects.shapes import format_shape
 from layline.dialects.upstream.elementwise import rounding_mode
 from layline.dialects.weights import constant_of
 from layline.transforms.evaluator.indexing import evaluate_affine
-from layline.transforms.evaluator.interpreter import Frame, evaluates, format_shape
+from layline.transforms.evaluator.interpreter import Frame, evaluates
 from layline.transforms.evaluator.numbers import round_directed, to_float, wrap
 from layline.transforms.evaluator.scalars import SCALAR_OPS, scalar_function
 

@@ -13,6 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
+from layline.dialects.shapes import fits, format_shape
 from layline.errors import LaylineError
 
 Handler = Callable[[Any, list[np.ndarray], "Frame"], Sequence[np.ndarray]]
@@ -58,17 +59,6 @@ def require_support(function: Operation) -> None:
 def _unsupported(op: Operation) -> Exception:
     name = op.op_name.data if isinstance(op, UnregisteredOp) else op.name
     return error_at(op, f"unsupported op '{name}'")
-
-
-def format_shape(shape: Iterable[int]) -> str:
-    return "x".join("?" if size < 0 else str(size) for size in shape) or "()"
-
-
-def fits(shape: Sequence[int], declared: Sequence[int]) -> bool:
-    """Whether `shape` has the rank and static sizes of `declared`."""
-    return len(shape) == len(declared) and all(
-        wanted < 0 or size == wanted for size, wanted in zip(shape, declared, strict=True)
-    )
 
 
 @dataclass

@@ -3,9 +3,10 @@
 import numpy as np
 
 from layline.dialects.diagnostics import error_at
+from layline.dialects.shapes import format_shape
 from layline.dialects.upstream.composite import TilingOp
 from layline.transforms.evaluator.indexing import grids
-from layline.transforms.evaluator.interpreter import Frame, evaluates, format_shape
+from layline.transforms.evaluator.interpreter import Frame, evaluates
 from layline.transforms.evaluator.tensors import merge_sizes
 
 Arrays = list[np.ndarray]

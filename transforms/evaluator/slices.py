@@ -10,6 +10,7 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.dialects.tensor_types import shape_of
 from layline.transforms.evaluator.interpreter import Frame, evaluates
+from layline.transforms.evaluator.tensors import merge_sizes
 
 Arrays = list[np.ndarray]
 
@@ -39,11 +40,6 @@ def _lookup(op: ragged.LookupOp, operands: Arrays, frame: Frame) -> Arrays:
     return [np.asarray(table[position], np.int64)]
 
 
-def _with_sizes(declared: Sequence[int], sizes: Sequence[np.ndarray]) -> list[int]:
-    given = iter(sizes)
-    return [int(next(given)) if size < 0 else size for size in declared]
-
-
 def _window(
     op: ragged.WindowOp, storage: np.ndarray, shape: Sequence[int], frame: Frame
 ) -> tuple[np.ndarray | int | slice, ...]:
@@ -51,10 +47,10 @@ def _window(
     declared, fused, layout = shape_of(op.part), op.fused, op.fused_layout
     room = list(shape[:fused])
     if op.room:
-        room = _with_sizes(declared[:fused], [frame.values[size] for size in op.room])
+        room = merge_sizes(declared[:fused], [frame.values[size] for size in op.room])
     corner = [0] * len(shape)
     if op.corner:
-        corner = _with_sizes([min(n, 0) for n in declared], [frame.values[n] for n in op.corner])
+        corner = merge_sizes([min(n, 0) for n in declared], [frame.values[n] for n in op.corner])
     start, limits = int(frame.values[op.start]), [*room, *storage.shape[1:]]
     rows = prod(layout.physical_shape(room))
     fits = all(
@@ -71,7 +67,7 @@ def _window(
 @evaluates(ragged.SliceOp)
 def _slice(op: ragged.SliceOp, operands: Arrays, frame: Frame) -> Arrays:
     storage = frame.values[op.source]
-    shape = _with_sizes(shape_of(op.result), [frame.values[size] for size in op.sizes])
+    shape = merge_sizes(shape_of(op.result), [frame.values[size] for size in op.sizes])
     return [storage[_window(op, storage, shape, frame)]]
 
 
@@ -91,7 +87,7 @@ def _work(op: ragged.WorkOp, operands: Arrays, frame: Frame) -> Arrays:
 def _map(op: ragged.MapOp, operands: Arrays, frame: Frame) -> Arrays:
     for output in op.outputs:
         sizes = [frame.values[size] for size in op.sizes_of(output.index)]
-        shape = _with_sizes(shape_of(output), sizes)
+        shape = merge_sizes(shape_of(output), sizes)
         if min(shape, default=0) < 0 or prod(filter(None, shape)).bit_length() > 56:
             raise error_at(op, "a tensor's size is negative or too large")
         frame.values[output] = frame.undefined(shape, dtype_of(output.type)).copy()

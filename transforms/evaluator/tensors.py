@@ -10,13 +10,14 @@ from xdsl.ir import Operation
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
+from layline.dialects.shapes import filled, fits, format_shape
 from layline.dialects.upstream.tensor import GatherOp
+from layline.transforms.compute.extents import groups_of
 from layline.transforms.evaluator.indexing import grids
-from layline.transforms.evaluator.interpreter import Frame, evaluates, fits, format_shape
+from layline.transforms.evaluator.interpreter import Frame, evaluates
 
 Arrays = list[np.ndarray]
 
-_DYNAMIC = -(2**63)
 _MAX_ELEMENTS = 2**56
 
 
@@ -28,9 +29,8 @@ def _result_type(op: Operation) -> TensorType:
 
 
 def merge_sizes(static: Iterable[int], dynamic: Iterable[np.ndarray]) -> list[int]:
-    """Fills the dynamic entries of `static`. An iterator is consumed only as far as needed."""
-    remaining = iter(dynamic)
-    return [int(next(remaining)) if entry == _DYNAMIC else entry for entry in static]
+    """`filled`, with sizes that the program has computed."""
+    return filled(static, map(int, dynamic))
 
 
 def _checked(op: Operation, shape: list[int]) -> list[int]:
@@ -40,18 +40,13 @@ def _checked(op: Operation, shape: list[int]) -> list[int]:
 
 
 def _result_shape(op: Operation, dynamic_sizes: Arrays) -> list[int]:
-    static = [_DYNAMIC if size < 0 else size for size in _result_type(op).get_shape()]
-    return _checked(op, merge_sizes(static, dynamic_sizes))
+    return _checked(op, merge_sizes(_result_type(op).get_shape(), dynamic_sizes))
 
 
 def _reshaped(op: Operation, source: np.ndarray, shape: list[int]) -> Arrays:
     if prod(_checked(op, shape)) != source.size:
         raise error_at(op, f"cannot reshape {format_shape(source.shape)} to {format_shape(shape)}")
     return [source.reshape(shape)]
-
-
-def _groups(op: tensor.CollapseShapeOp | tensor.ExpandShapeOp) -> list[list[int]]:
-    return [[axis.value.data for axis in group] for group in op.reassociation]
 
 
 def _check_indices(
@@ -193,14 +188,14 @@ def _reshape(op: Operation, operands: Arrays, frame: Frame) -> Arrays:
 @evaluates("tensor.collapse_shape")
 def _collapse_shape(op: tensor.CollapseShapeOp, operands: Arrays, frame: Frame) -> Arrays:
     (source,) = operands
-    return _reshaped(op, source, [prod(source.shape[a] for a in group) for group in _groups(op)])
+    return _reshaped(op, source, [prod(source.shape[a] for a in group) for group in groups_of(op)])
 
 
 @evaluates("tensor.expand_shape")
 def _expand_shape(op: tensor.ExpandShapeOp, operands: Arrays, frame: Frame) -> Arrays:
     source, *dynamic = operands
     shape = merge_sizes(op.static_output_shape.get_values(), dynamic)
-    if tuple(prod(shape[axis] for axis in group) for group in _groups(op)) != source.shape:
+    if tuple(prod(shape[axis] for axis in group) for group in groups_of(op)) != source.shape:
         raise error_at(op, f"cannot expand {format_shape(source.shape)} to {format_shape(shape)}")
     return _reshaped(op, source, shape)
 

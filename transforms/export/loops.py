@@ -10,6 +10,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects import nn, ragged
 from layline.dialects.layout import Layout
+from layline.dialects.shapes import filled
 from layline.dialects.tensor_types import shape_of, tensor_type
 from layline.transforms.compute.extents import empty, static_shape
 from layline.transforms.compute.index_builder import Size
@@ -57,14 +58,9 @@ def _lower_scan(op: nn.ScanOp) -> None:
     Rewriter.erase_op(op)
 
 
-def _with_sizes(declared: Sequence[int], sizes: Sequence[SSAValue]) -> list[Size]:
-    given = iter(sizes)
-    return [next(given) if size < 0 else size for size in declared]
-
-
 def _lower_map(op: ragged.MapOp) -> None:
     outside = Writer(op)
-    sizes = [_with_sizes(shape_of(out), op.sizes_of(out.index)) for out in op.outputs]
+    sizes = [filled(shape_of(out), op.sizes_of(out.index)) for out in op.outputs]
     inits = [
         empty(outside.builder, own, tensor_type(output).element_type)
         for output, own in zip(op.outputs, sizes, strict=True)
@@ -79,7 +75,7 @@ def _lower_map(op: ragged.MapOp) -> None:
                 entry = writer.add(arith.IndexCastOp(entry, IndexType()))
             Rewriter.replace_op(inner, [], [entry])
         elif isinstance(inner, ragged.SliceOp):
-            shape = _with_sizes(shape_of(inner.result), inner.sizes)
+            shape = filled(shape_of(inner.result), inner.sizes)
             window = _Window(inner, writer, shape)
             part = writer.cast(window.read(inner.source), tensor_type(inner.result))
             Rewriter.replace_op(inner, [], [part])
@@ -100,10 +96,10 @@ class _Window:
     def __init__(self, op: ragged.WindowOp, writer: Writer, shape: Sequence[Size]) -> None:
         declared, fused = shape_of(op.part), op.fused
         self.writer, self.shape, self.fused = writer, list(shape), fused
-        self.room = _with_sizes(declared[:fused], op.room) if op.room else self.shape[:fused]
+        self.room = filled(declared[:fused], op.room) if op.room else self.shape[:fused]
         self.corner: list[Size] = [0] * len(shape)
         if op.corner:
-            self.corner = _with_sizes([min(size, 0) for size in declared], op.corner)
+            self.corner = filled([min(size, 0) for size in declared], op.corner)
         self.is_whole = not op.room and not op.corner
         unfused = Layout.row_major(len(shape)).factors[fused:]
         self.layout = Layout(op.fused_layout.factors + unfused)

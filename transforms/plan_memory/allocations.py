@@ -8,16 +8,10 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 from layline.dialects.diagnostics import error_at, remark
-from layline.dialects.memory.buffers import (
-    Requests,
-    Size,
-    describe,
-    element_bytes,
-    mixed_shape,
-    requests_of,
-)
+from layline.dialects.memory.buffers import Requests, Size, describe, element_bytes, requests_of
 from layline.dialects.memory.liveness import Liveness
 from layline.dialects.memory.spaces import space_name
+from layline.dialects.shapes import filled
 from layline.transforms.compute.index_builder import folded
 from layline.transforms.plan_memory.sizes import Hoisting
 
@@ -39,7 +33,7 @@ class Allocation:
     @property
     def factors(self) -> tuple[Size, ...]:
         """Its size in bytes is their product."""
-        shape = mixed_shape(self.type.get_shape(), self.op.dynamic_sizes)
+        shape = filled(self.type.get_shape(), self.op.dynamic_sizes)
         return element_bytes(self.type.element_type) or 0, *map(folded, shape)
 
     @property

@@ -7,8 +7,8 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
 from xdsl.traits import is_side_effect_free
 
-from layline.dialects.memory.buffers import mixed_shape
 from layline.dialects.memory.liveness import Liveness
+from layline.dialects.shapes import filled
 from layline.transforms.compute.index_builder import IndexBuilder, folded
 
 _DIVISIONS = ("div", "rem")
@@ -48,7 +48,7 @@ def forward_sizes(scope: Operation) -> None:
     for op in list(scope.walk()):
         if isinstance(op, memref.DimOp) and isinstance(alloc := op.source.owner, memref.AllocOp):
             shape, axis = (
-                mixed_shape(alloc.memref.type.get_shape(), alloc.dynamic_sizes),
+                filled(alloc.memref.type.get_shape(), alloc.dynamic_sizes),
                 folded(op.index),
             )
             if isinstance(axis, int) and 0 <= axis < len(shape):

@@ -6,7 +6,8 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.rewriter import Rewriter
 
 from layline.dialects.diagnostics import error_at
-from layline.dialects.tensor_types import is_tensor, shape_of, shapes_agree, tensor_type
+from layline.dialects.shapes import compatible
+from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import constant_of
 from layline.transforms.compute.expressions import INDEX, Constant
 from layline.transforms.compute.nests import Nest
@@ -54,7 +55,7 @@ def _skip_unranked_cast(op: tensor.CastOp) -> None:
     earlier = op.source.owner
     if not isinstance(earlier, tensor.CastOp) or not is_tensor(earlier.source):
         return
-    if is_tensor(op.dest) and not shapes_agree(shape_of(earlier.source), shape_of(op.dest)):
+    if is_tensor(op.dest) and not compatible(shape_of(earlier.source), shape_of(op.dest)):
         raise error_at(op, f"cannot cast what was a {earlier.source.type} to a {op.dest.type}")
     op.operands[0] = earlier.source
 

@@ -16,6 +16,7 @@ from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import ragged
 from layline.dialects.diagnostics import error_at
+from layline.dialects.shapes import filled
 from layline.dialects.tensor_types import shape_of
 from layline.targets.cpu.kernels.frame import Buffer, Frame
 from layline.targets.cpu.llvm import arithmetic
@@ -167,8 +168,7 @@ class _Slices:
         return b.read(buffer.pointer, buffer.offset(indices), buffer.element)
 
     def _filled(self, declared: Sequence[int], sizes: Sequence[SSAValue]) -> list[Index]:
-        given = iter(sizes)
-        return [self.frame.scalars[next(given)] if size < 0 else size for size in declared]
+        return filled(declared, (self.frame.scalars[size] for size in sizes))
 
     def _window(self, op: ragged.WindowOp) -> Buffer:
         b, frame, fused, declared = self.b, self.frame, op.fused, shape_of(op.part)

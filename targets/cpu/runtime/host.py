@@ -123,7 +123,9 @@ class _Emitter:
         self.constant_numbers: dict[Attribute, int] = {}
         self.sizes: dict[tuple[int, tuple[Value, ...]], Value] = {}
         self.scratch_bytes: Index = 0
-        self.returned = {_viewed(value) for value in cast(Operation, self.body.last_op).operands}
+        self.returned = {
+            memory.viewed(value) for value in cast(Operation, self.body.last_op).operands
+        }
 
     def emit(self) -> HostFunction:
         for argument in self.body.args:
@@ -342,12 +344,6 @@ class _Emitter:
         self.host.failures.append(Failure(op, message))
         with self.b.when(self.b.not_(condition), likely=False):
             self.b.ret(I32(len(self.host.failures)))
-
-
-def _viewed(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, memory.ViewOp):
-        value = value.owner.source
-    return value
 
 
 def _check_type(value: SSAValue) -> None:
