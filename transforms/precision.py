@@ -17,13 +17,13 @@ from layline.dialects.element_types import dtype_of
 from layline.dialects.tensor_types import tensor_type
 from layline.dialects.weights import Weight, constant_of, make_constant
 from layline.errors import LaylineError
+from layline.transforms.compute.casts import converted, unwidened
 from layline.transforms.compute.dead_code import remove_dead_ops
 from layline.transforms.compute.expressions import Accumulator, Apply, Constant, Expr, Read, apply
 from layline.transforms.compute.extents import extents_of
 from layline.transforms.compute.indexing import loop_indices
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.scalar_regions import constant_op, scalar_expr
-from layline.transforms.decompose import converted
 from layline.transforms.evaluator.numbers import to_float
 from layline.transforms.functions import open_functions
 
@@ -62,8 +62,7 @@ def _factors(op: Operation) -> tuple[Nest, list[Read]] | None:
         case Apply("arith.addf", (Accumulator(), Apply("arith.mulf", pair))) | Apply(
             "arith.addf", (Apply("arith.mulf", pair), Accumulator())
         ):
-            inner = [x.children[0] if getattr(x, "name", "") == "arith.extf" else x for x in pair]
-            reads = [x for x in inner if isinstance(x, Read)]
+            reads = [x for x in map(unwidened, pair) if isinstance(x, Read)]
             # With equal indices it is a sum of squares or a row-wise dot product, such as a norm.
             if len(reads) == 2 and reads[0].indices != reads[1].indices:
                 return nest, reads

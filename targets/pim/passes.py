@@ -32,6 +32,7 @@ from layline.targets.pim.machine import Machine, load_machine
 from layline.targets.pim.matching import Match, in_banks, match, split_sum, spread_later
 from layline.targets.pim.segments import join_segments
 from layline.transforms.arguments.stored_arguments import mark_stored, stored_types
+from layline.transforms.compute.casts import converted
 from layline.transforms.compute.dead_code import remove_dead_ops
 from layline.transforms.compute.expressions import (
     Accumulator,
@@ -45,7 +46,6 @@ from layline.transforms.compute.expressions import (
 from layline.transforms.compute.indexing import Affine, loop_indices
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.compute.nests import Nest
-from layline.transforms.decompose import converted
 from layline.transforms.functions import ASSIGNED, open_functions
 
 _MOST_STEPS = 50_000

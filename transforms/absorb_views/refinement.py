@@ -19,7 +19,7 @@ from layline.dialects.weights import constant_of
 from layline.transforms.absorb_views.composition import Views, is_uniform
 from layline.transforms.absorb_views.dimensions import Dimension, unify
 from layline.transforms.absorb_views.loops import Access, Loops, keep_outputs
-from layline.transforms.compute.dataflow import is_pure
+from layline.transforms.compute.effects import is_pure
 from layline.transforms.compute.expressions import Accumulator, Expr, Gather, Position, Read, walk
 from layline.transforms.compute.indexing import loop_indices
 from layline.transforms.compute.nests import Nest, Output

@@ -6,28 +6,18 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from xdsl.dialects import arith, cf, func, tensor
+from xdsl.dialects import arith, func, tensor
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ModuleOp, StringAttr, UnitAttr
-from xdsl.dialects.linalg.attrs import IteratorType
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Block, BlockArgument, Operation, OpResult, Region, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.memory import KERNEL
 from layline.dialects.tensor_types import is_tensor, shape_of
+from layline.transforms.compute.effects import is_checked
 from layline.transforms.compute.extents import Extent, extents_of
-from layline.transforms.compute.index_builder import folded
 from layline.transforms.compute.kernels import fingerprint, updated_operand
-
-_INTEGER_DIVISIONS = (
-    arith.DivSIOp,
-    arith.DivUIOp,
-    arith.RemSIOp,
-    arith.RemUIOp,
-    arith.CeilDivSIOp,
-    arith.CeilDivUIOp,
-    arith.FloorDivSIOp,
-)
+from layline.transforms.compute.nests import reduces
 
 
 class Role(Enum):
@@ -67,7 +57,7 @@ def _role(user: Operation, index: int) -> Role:
     if isinstance(user, GenericOp) and is_tensor(user.operands[index]):
         if index >= len(user.inputs) and not _is_permutation(user, index):
             return Role.DESTINATION
-        if index >= len(user.inputs) and _reduces(user) and updated_operand(user) is not None:
+        if index >= len(user.inputs) and reduces(user) and updated_operand(user) is not None:
             return Role.DESTINATION
         if user.body.block.args[index].first_use is None:
             return Role.SHAPE
@@ -181,11 +171,9 @@ def _fingerprint(block: Block) -> Hashable:
 
 
 def _can_fail(op: Operation) -> bool:
-    if isinstance(op, _INTEGER_DIVISIONS):
-        return not isinstance(divisor := folded(op.rhs), int) or divisor == 0
     if isinstance(op, tensor.InsertSliceOp):
         return len(op.operands) > 2 or DYNAMIC_INDEX in shape_of(op.dest)
-    return isinstance(op, cf.AssertOp | tensor.ExtractOp)
+    return is_checked(op)
 
 
 def _updated_argument(result: SSAValue | None) -> int | None:
@@ -195,7 +183,7 @@ def _updated_argument(result: SSAValue | None) -> int | None:
 
 
 def _reusable_arguments(op: Operation) -> list[int]:
-    if not isinstance(op, GenericOp) or len(op.results) != 1 or _reduces(op):
+    if not isinstance(op, GenericOp) or len(op.results) != 1 or reduces(op):
         return []
     maps, last = op.indexing_maps.data, len(op.operands) - 1
     return [
@@ -208,10 +196,6 @@ def _reusable_arguments(op: Operation) -> list[int]:
     ]
 
 
-def _reduces(op: GenericOp) -> bool:
-    return any(iterator.data is IteratorType.REDUCTION for iterator in op.iterator_types)
-
-
 def kind_of(op: Operation) -> str:
     """A word for what the op spends its time on."""
     if isinstance(op, nn.FusedOp):
@@ -221,7 +205,7 @@ def kind_of(op: Operation) -> str:
     if not isinstance(op, GenericOp):
         return op.name.rpartition(".")[2]
     read = [arg for arg in op.body.block.args[: len(op.inputs)] if arg.first_use is not None]
-    if _reduces(op):
+    if reduces(op):
         return "contraction" if len(read) > 1 else "reduction"
     if any(isinstance(inner, tensor.ExtractOp) for inner in op.walk()):
         return "gather"

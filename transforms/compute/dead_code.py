@@ -3,10 +3,10 @@
 from xdsl.ir import Block
 from xdsl.rewriter import Rewriter
 
-from layline.transforms.compute.dataflow import is_pure
+from layline.transforms.compute.effects import is_dead
 
 
 def remove_dead_ops(block: Block) -> None:
     for op in reversed(list(block.ops)):
-        if all(result.first_use is None for result in op.results) and is_pure(op):
+        if is_dead(op):
             Rewriter.erase_op(op)

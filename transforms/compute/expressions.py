@@ -12,13 +12,16 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from xdsl.dialects.builtin import IndexType, LocationAttr, i1
+from xdsl.dialects.builtin import IndexType, LocationAttr, i1, i64
 from xdsl.ir import Attribute, SSAValue
 
 from layline.dialects.tensor_types import tensor_type
 from layline.transforms.compute.indexing import Affine, Indices
 
 INDEX = IndexType()
+
+MAX_SHIFT = 1 << 32
+"""A sum with a larger constant may wrap around, which an `Affine` never does."""
 
 _T = TypeVar("_T")
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
@@ -143,6 +146,27 @@ def compare(name: str, predicate: str, left: Expr, right: Expr) -> Apply:
     return Apply(name, (left, right), i1, predicate)
 
 
+def position_of(index: Affine) -> Expr:
+    return Position(index) if index.terms else Constant(index.constant, INDEX)
+
+
+def affine_of(expr: Expr) -> Affine | None:
+    """An integer as a function of the loop counters, if it is a sum of them and constants."""
+    if expr.type not in (INDEX, i64):
+        return None
+    match expr:
+        case Position(index):
+            return index
+        case Constant(number) if abs(number) <= MAX_SHIFT:
+            return Affine((), int(number))
+        case Apply("arith.index_cast", (operand,)):
+            return affine_of(operand)
+        case Apply("arith.addi" | "arith.subi" as name, (left, right)):
+            if (first := affine_of(left)) and (second := affine_of(right)):
+                return first + second * (1 if name == "arith.addi" else -1)
+    return None
+
+
 def walk(*roots: Expr) -> list[Expr]:
     """Each distinct subexpression once, operands before their users."""
     done: dict[Expr, None] = {}
@@ -166,6 +190,15 @@ def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr | None]) -> tuple
     return tuple(new[root] for root in roots)
 
 
+def substituted(roots: Sequence[Expr], replacements: Mapping[Expr, Expr]) -> list[Expr]:
+    """Replaces subexpressions. Where one lies inside another, the outer one wins."""
+    new: dict[Expr, Expr] = {}
+    for old in walk(*roots):
+        children = tuple(new[child] for child in old.children)
+        new[old] = replacements.get(old) or old.with_children(children)
+    return [new[root] for root in roots]
+
+
 def reindex(
     roots: Sequence[Expr], loops: Sequence[Affine] | Mapping[int, Affine]
 ) -> tuple[Expr, ...]:
@@ -175,8 +208,7 @@ def reindex(
         if isinstance(expr, Read):
             return Read(expr.tensor, tuple(index.substitute(loops) for index in expr.indices))
         if isinstance(expr, Position):
-            index = expr.index.substitute(loops)
-            return Position(index) if index.terms else Constant(index.constant, INDEX)
+            return position_of(expr.index.substitute(loops))
         return None
 
     return rewrite(roots, substitute)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from math import inf
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import AffineMapAttr
@@ -162,6 +163,29 @@ def plain_loops(indices: Iterable[Affine]) -> tuple[int, ...] | None:
     loops = [index.loop for index in indices]
     plain = tuple(loop for loop in loops if loop is not None)
     return plain if len(set(plain)) == len(loops) else None
+
+
+def tells_loops_apart(index: Affine, extents: Sequence[object]) -> bool:
+    """Whether no two points of the index's loops give one value. A static extent is an int."""
+    # As in a mixed-radix number, each step must pass all that the smaller ones can add up to.
+    reach: float = 0
+    for loop, step in sorted(index.terms, key=lambda term: abs(term[1])):
+        if not isinstance(loop, int):
+            return False
+        extent = extents[loop]
+        if abs(step) <= reach and extent != 1:
+            return False
+        reach += abs(step) * (extent - 1) if isinstance(extent, int) else inf
+    return True
+
+
+def without_wrap(index: Affine, extent_of: Callable[[int], object]) -> Affine:
+    """Undoes the `d mod extent` by which a generic indexes the start of a longer dimension."""
+    match index.terms:
+        case ((Division(Affine(loop=int(loop)), divisor, True), 1),):
+            if isinstance(extent := extent_of(loop), int) and extent <= divisor:
+                return Affine.of_loop(loop) + index.constant
+    return index
 
 
 @lru_cache(maxsize=4096)

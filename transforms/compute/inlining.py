@@ -17,6 +17,8 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.tensor_types import shape_of, tensor_type
 from layline.dialects.weights import INLINE_ELEMENTS, constant_of
 from layline.errors import LaylineError
+from layline.transforms.compute.casts import converted
+from layline.transforms.compute.decomposition import decompose
 from layline.transforms.compute.expressions import (
     INDEX,
     Accumulator,
@@ -29,6 +31,7 @@ from layline.transforms.compute.expressions import (
     Read,
     apply,
     compare,
+    position_of,
     reindex,
     rewrite,
 )
@@ -43,7 +46,14 @@ from layline.transforms.compute.formulas import (
     Store,
     Table,
 )
-from layline.transforms.compute.indexing import Affine, Division, Indices, loop_indices
+from layline.transforms.compute.indexing import (
+    Affine,
+    Division,
+    Indices,
+    loop_indices,
+    tells_loops_apart,
+    without_wrap,
+)
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.scalar_regions import (
     Check,
@@ -52,7 +62,6 @@ from layline.transforms.compute.scalar_regions import (
     read_op,
     scalar_expr,
 )
-from layline.transforms.decompose import converted, decompose
 
 _MAX_UNROLLED = 4096
 
@@ -243,7 +252,9 @@ class _Inliner:
             return Read(source, indices)
         if (weight := constant_of(source)) is not None and weight.size <= INLINE_ELEMENTS:
             entries = _nested_tuples(weight.array().tolist())
-            return Table(entries, tuple(map(_position, indices)), tensor_type(source).element_type)
+            return Table(
+                entries, tuple(map(position_of, indices)), tensor_type(source).element_type
+            )
         nest, output = self.producer(source)
         if not nest.covers(output):
             raise _unfusable(source.op)
@@ -310,21 +321,11 @@ class _Inliner:
         return tuple(self.in_range(index.substitute(point)) for index in indices)
 
     def in_range(self, index: Affine) -> Affine:
-        """Drops a `mod` that its loop never reaches."""
-        match index.terms:
-            case ((Division(Affine(loop=int(loop)), divisor, True), 1),):
-                (extent,) = self.extents[loop]
-                if isinstance(extent, int) and extent <= divisor:
-                    return Affine.of_loop(loop) + index.constant
-        return index
+        return without_wrap(index, lambda loop: self.extents[loop][0])
 
 
 def _nested_tuples(entries: Any) -> Any:
     return tuple(map(_nested_tuples, entries)) if isinstance(entries, list) else entries
-
-
-def _position(index: Affine) -> Expr:
-    return Position(index) if index.terms else Constant(index.constant, INDEX)
 
 
 def _writes_once(nest: Nest, output: int) -> bool:
@@ -332,31 +333,16 @@ def _writes_once(nest: Nest, output: int) -> bool:
     seen: set[int] = set()
     for index in nest.outputs[output].indices:
         match index.terms:
-            case ():
-                continue
-            case ((int(loop), _),):
-                seen.add(loop)
             case ((Division(Affine(loop=int(loop)), divisor, True), 1),) if (
                 nest.extents[loop] == divisor
             ):
                 seen.add(loop)
-            case terms if index.is_linear and _are_digits(terms, nest.extents):
+            case _ if tells_loops_apart(index, nest.extents):
                 seen |= index.loops
             case _:
                 return False
     every = {loop for loop, extent in enumerate(nest.extents) if extent != 1}
     return seen.isdisjoint(nest.reductions) and every - nest.reductions <= seen
-
-
-def _are_digits(terms: Sequence[tuple[int | Division, int]], extents: Sequence[Extent]) -> bool:
-    """Whether each term's step exceeds everything that the smaller ones can add up to."""
-    reach: float = 0
-    for loop, step in sorted(terms, key=lambda term: abs(term[1])):
-        if not isinstance(loop, int) or abs(step) <= reach:
-            return False
-        extent = extents[loop]
-        reach += abs(step) * (extent - 1) if isinstance(extent, int) else inf
-    return True
 
 
 def _widened(fold: Fold) -> Expr:

@@ -42,6 +42,10 @@ from layline.transforms.compute.scalar_regions import (
 _PARALLEL, _REDUCTION = IteratorTypeAttr.parallel(), IteratorTypeAttr.reduction()
 
 
+def reduces(op: GenericOp) -> bool:
+    return any(kind.data != IteratorType.PARALLEL for kind in op.iterator_types)
+
+
 class Output(NamedTuple):
     """At every point of the loops, `result[indices] = value`. The result starts as `init`."""
 

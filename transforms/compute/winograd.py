@@ -21,6 +21,7 @@ from xdsl.rewriter import InsertPoint
 from layline.dialects import nn
 from layline.dialects.tensor_types import shape_of
 from layline.dialects.weights import Weight, constant_of, make_constant
+from layline.transforms.compute.decomposition import LoopSpace
 from layline.transforms.compute.expressions import (
     Apply,
     Constant,
@@ -34,7 +35,6 @@ from layline.transforms.compute.extents import Extent, empty, extents_of
 from layline.transforms.compute.formulas import Checked, Fold, Formula, Length, Table
 from layline.transforms.compute.indexing import Affine, loop_indices, plain_loops
 from layline.transforms.compute.nests import Nest, Output
-from layline.transforms.decompose import LoopSpace
 
 TAPS = 3
 POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}

@@ -9,6 +9,7 @@ from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.effects import is_dead
 from layline.transforms.compute.nests import Nest
 from layline.transforms.fold_constants.bodies import shrink, simplify_body
 from layline.transforms.fold_constants.ops import OpFolder
@@ -46,7 +47,7 @@ class _Sweep:
         self.seen.clear()
         self.folder.unfolded.clear()
         for op in self.graph.ops():
-            if self.graph.is_dead(op):
+            if is_dead(op):
                 self.graph.erase(op)
                 continue
             for part in self.simplify(op):

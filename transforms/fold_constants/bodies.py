@@ -6,16 +6,8 @@ from xdsl.ir import Operation
 
 from layline.dialects.diagnostics import remark
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.compute.dataflow import (
-    Dataflow,
-    inlined,
-    is_view,
-    long_loops,
-    never_empty,
-    substituted,
-    whole_loops,
-    without_unit_dimensions,
-)
+from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.effects import INTEGER_DIVISIONS
 from layline.transforms.compute.expressions import (
     Apply,
     Constant,
@@ -25,12 +17,21 @@ from layline.transforms.compute.expressions import (
     Read,
     loops_used,
     rewrite,
+    substituted,
     walk,
 )
 from layline.transforms.compute.extents import extent_of
 from layline.transforms.compute.indexing import Affine
 from layline.transforms.compute.nests import Nest
-from layline.transforms.fold_constants.identities import INTEGER_DIVISIONS, simplify
+from layline.transforms.compute.structure import (
+    inlined,
+    is_view,
+    long_loops,
+    never_empty,
+    whole_loops,
+    without_unit_dimensions,
+)
+from layline.transforms.fold_constants.identities import simplify
 from layline.transforms.fold_constants.tables import affine_fit, is_known, read_of_table, tabulate
 
 

@@ -8,8 +8,8 @@ from xdsl.dialects.builtin import AnyFloat, f32, f64, i1, i64
 from xdsl.ir import Attribute
 
 from layline.dialects.element_types import dtype_of, has_dtype, smallest_normal
+from layline.transforms.compute.casts import converted
 from layline.transforms.compute.expressions import INDEX, Apply, Constant, Expr, Position, apply
-from layline.transforms.decompose import converted
 from layline.transforms.evaluator import scalar_function
 
 _MAX_EXPONENT = 8
@@ -33,7 +33,6 @@ COMMUTATIVE = frozenset(
     f"arith.{name}"
     for name in ("addf", "mulf", "maximumf", "minimumf", "addi", "muli", "andi", "ori", "xori")
 )
-INTEGER_DIVISIONS = ("divsi", "divui", "remsi", "remui")
 """How the names of the ops end that fail on a zero divisor."""
 # A last-place error in the argument of these stays a rounding error. In `floor(i / 41.0)` it does
 # not, so other divisions by a constant are kept unless the reciprocal is exact.

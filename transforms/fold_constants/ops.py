@@ -13,18 +13,14 @@ from layline.dialects.element_types import dtype_of, has_dtype
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.dialects.weights import Weight, constant_of, make_constant
 from layline.errors import LaylineError
-from layline.transforms.compute.dataflow import (
-    PURE_DIALECTS,
-    Dataflow,
-    is_pure,
-    is_view,
-    only_widens,
-)
+from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.effects import PURE_DIALECTS, can_fail, is_pure
 from layline.transforms.compute.expressions import Constant
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.compute.scalar_regions import constant_op, scalar_expr
+from layline.transforms.compute.structure import is_view, only_widens
 from layline.transforms.evaluator import can_evaluate, evaluate_op
-from layline.transforms.fold_constants.identities import INTEGER_DIVISIONS, constant_from
+from layline.transforms.fold_constants.identities import constant_from
 from layline.transforms.fold_constants.tables import SMALL, is_uniform
 
 _MAX_OPS = 64  # In one fold: the op, and the fills, broadcasts and so on that it reads.
@@ -179,8 +175,7 @@ class OpFolder:
 
 
 def _cannot_fail(op: Operation) -> bool:
-    failing = ("tensor.extract", *INTEGER_DIVISIONS)
-    return is_pure(op) and not any(inner.name.endswith(failing) for inner in op.walk())
+    return is_pure(op) and not can_fail(op)
 
 
 def _detached(

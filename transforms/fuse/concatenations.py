@@ -12,17 +12,17 @@ from xdsl.dialects import tensor
 from xdsl.ir import Operation, OpResult, SSAValue
 
 from layline.dialects.diagnostics import remark
-from layline.transforms.compute.dataflow import (
-    Dataflow,
+from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.extents import extents_of
+from layline.transforms.compute.indexing import Affine, Indices, loops_in
+from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.structure import (
     can_be_sliced,
     is_permutation,
     long_loops,
     without_wraps,
 )
-from layline.transforms.compute.expressions import Read
-from layline.transforms.compute.extents import extents_of
-from layline.transforms.compute.indexing import Affine, Indices, loops_in
-from layline.transforms.compute.nests import Nest
 from layline.transforms.fuse.groups import possible_anchors
 from layline.transforms.fuse.producers import MAX_BODY_SIZE, accesses, body_size
 

@@ -7,11 +7,12 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
-from layline.transforms.compute.dataflow import Dataflow, is_permutation, is_view
+from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import Read
 from layline.transforms.compute.extents import extents_of
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.scatters import scatter_of
+from layline.transforms.compute.structure import is_permutation, is_view
 from layline.transforms.fuse.producers import accesses
 
 

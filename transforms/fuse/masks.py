@@ -3,16 +3,16 @@
 from xdsl.dialects.builtin import ArrayAttr
 
 from layline.dialects import nn
-from layline.transforms.compute.dataflow import (
-    Dataflow,
+from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.decomposition import attention_reads
+from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.indexing import map_of
+from layline.transforms.compute.structure import (
     inlined,
     is_view,
     whole_loops,
     without_unit_dimensions,
 )
-from layline.transforms.compute.expressions import Read
-from layline.transforms.compute.indexing import map_of
-from layline.transforms.decompose import attention_reads
 
 
 def absorb_mask_views(graph: Dataflow) -> None:

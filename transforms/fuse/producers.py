@@ -8,17 +8,7 @@ from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
-from layline.transforms.compute.dataflow import (
-    Dataflow,
-    inlined,
-    is_permutation,
-    is_view,
-    long_loops,
-    multiplied,
-    never_empty,
-    only_widens,
-    whole_loops,
-)
+from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
@@ -35,6 +25,17 @@ from layline.transforms.compute.extents import Extent
 from layline.transforms.compute.indexing import Affine
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.scalar_regions import Check
+from layline.transforms.compute.structure import (
+    inlined,
+    is_injective,
+    is_permutation,
+    is_view,
+    long_loops,
+    multiplied,
+    never_empty,
+    only_widens,
+    whole_loops,
+)
 
 MAX_BODY_SIZE = 96
 """The most operations and reads in a fused body, which bounds compile time and spills."""
@@ -123,7 +124,7 @@ def _is_contraction(nest: Nest) -> bool:
     loops = long_loops(nest.extents)
     spans = [loops_used(factor) & loops for factor in factors]
     return all(span & nest.reductions for span in spans) and not all(
-        _is_injective(read, nest.extents) for read in nest.reads()
+        is_injective(read, nest.extents) for read in nest.reads()
     )
 
 
@@ -131,7 +132,7 @@ def _is_worth_inlining(producer: Nest, nest: Nest, uses: Sequence[Access], alone
     reads = [use for use in uses if isinstance(use, Read)]
     if len(reads) < len(uses):
         return alone and len(uses) == 1 and _can_be_gathered(producer, nest)
-    if alone and len(reads) == 1 and _is_injective(reads[0], nest.extents):
+    if alone and len(reads) == 1 and is_injective(reads[0], nest.extents):
         return not producer.checks or _reaches_every_element(reads[0], nest.extents)
     if nest.reductions and any(whole_loops(read, nest.extents) is None for read in reads):
         return False
@@ -156,24 +157,6 @@ def _follows_a_kernel(nest: Nest) -> bool:
     return any(
         isinstance(read.tensor.owner, GenericOp | nn.RowOp | nn.FusedOp) for read in nest.reads()
     )
-
-
-def _is_injective(read: Read, extents: Sequence[Extent]) -> bool:
-    """Whether no element is read twice."""
-    undetermined = set(long_loops(extents))
-    for index in read.indices:
-        if not index.is_linear:
-            continue
-        # As in a mixed-radix number, each stride must pass all that the smaller ones can reach.
-        reach = 0.0
-        for stride, loop in sorted((abs(index.coefficient(n)), n) for n in index.loops):
-            extent = extents[loop]
-            if stride <= reach and extent != 1:
-                break
-            reach += stride * (extent - 1) if isinstance(extent, int) else float("inf")
-        else:
-            undetermined -= index.loops
-    return not undetermined
 
 
 def _reaches_every_element(read: Read, extents: Sequence[Extent]) -> bool:

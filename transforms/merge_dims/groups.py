@@ -7,17 +7,16 @@ from itertools import permutations
 from typing import NamedTuple
 
 from xdsl.dialects import tensor
-from xdsl.dialects.linalg.attrs import IteratorType
 from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.tensor_types import is_tensor
 from layline.dialects.weights import constant_of
-from layline.transforms.compute.dataflow import multiplied
 from layline.transforms.compute.expressions import Position, loops_used, walk
 from layline.transforms.compute.indexing import Indices, plain_loops
-from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.nests import Nest, reduces
+from layline.transforms.compute.structure import multiplied
 from layline.transforms.simplify_shapes.inference import Shapes
 from layline.transforms.simplify_shapes.polynomials import Shape
 from layline.transforms.simplify_shapes.reshaping import has_encodings
@@ -66,7 +65,7 @@ class Group:
         """None unless the op is a generic or a group of generics, with a reduction to merge."""
         ops = list(op.body.block.ops)[:-1] if isinstance(op, nn.FusedOp) else [op]
         generics = [inner for inner in ops if isinstance(inner, GenericOp)]
-        if not any(map(_reduces, generics)) or has_encodings(op):
+        if not any(map(reduces, generics)) or has_encodings(op):
             return None
         members: list[Member] = []
         for inner in ops:
@@ -145,10 +144,6 @@ class Group:
             and last != outer
             and loops_used(*positions).isdisjoint(pair)
         )
-
-
-def _reduces(op: GenericOp) -> bool:
-    return any(kind.data != IteratorType.PARALLEL for kind in op.iterator_types)
 
 
 def _is_mergeable(indices: Indices, pair: Pair, sizes: Shape, movable: bool) -> bool:

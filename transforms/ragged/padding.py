@@ -14,11 +14,11 @@ from layline.dialects import ragged
 from layline.dialects.diagnostics import remark
 from layline.dialects.tensor_types import shape_of
 from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.effects import can_fail
 from layline.transforms.compute.extents import extents_of, materialize
 from layline.transforms.ragged.axes import Axis, axes_of, resized, resized_sizes
 from layline.transforms.ragged.building import Slices
 from layline.transforms.ragged.regions import compute_ops, is_flat, maps_in, ops_in, windows_of
-from layline.transforms.ragged.simplify import can_fail
 from layline.transforms.ragged.sizes import schedule_along
 
 

@@ -12,8 +12,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects import ragged
 from layline.transforms.absorb_views import AbsorbViewsPass
-from layline.transforms.compute.dataflow import is_pure
 from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.effects import can_fail, is_pure
 from layline.transforms.compute.expressions import Expr, Gather, Position, apply
 from layline.transforms.compute.extents import Extent, extents_of, materialize
 from layline.transforms.compute.index_builder import folded
@@ -116,14 +116,6 @@ def _can_leave(op: Operation) -> bool:
         return isinstance(op.arg.owner, arith.CmpiOp)
     stays = op.dialect_name() == "ragged" or isinstance(op, tensor.EmptyOp)
     return is_pure(op) and not stays and not can_fail(op)
-
-
-def can_fail(op: Operation) -> bool:
-    def divides(inner: Operation) -> bool:
-        is_division = inner.name.endswith(("divsi", "divui", "remsi", "remui"))
-        return is_division and not (isinstance(by := folded(inner.operands[1]), int) and by)
-
-    return any(isinstance(o, cf.AssertOp | tensor.ExtractOp) or divides(o) for o in op.walk())
 
 
 def _always_holds(condition: SSAValue) -> bool:

@@ -8,15 +8,8 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
-from layline.transforms.compute.dataflow import (
-    FLOAT_CASTS,
-    Dataflow,
-    inlined,
-    is_view,
-    multiplied,
-    substituted,
-    whole_loops,
-)
+from layline.transforms.compute.casts import FLOAT_CASTS, converted
+from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import (
     Accumulator,
     Apply,
@@ -28,12 +21,13 @@ from layline.transforms.compute.expressions import (
     loops_used,
     reindex,
     rewrite,
+    substituted,
     walk,
 )
 from layline.transforms.compute.extents import Extent
 from layline.transforms.compute.indexing import Affine, Indices, plain_loops
 from layline.transforms.compute.nests import Nest
-from layline.transforms.decompose import converted
+from layline.transforms.compute.structure import inlined, is_view, multiplied, whole_loops
 from layline.transforms.fold_constants.identities import rounded, simplify
 
 _TYPES = (f32, bf16, f16)

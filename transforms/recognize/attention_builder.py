@@ -8,21 +8,23 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.compute.dataflow import Dataflow, spans, substituted
+from layline.transforms.compute.casts import unwidened
+from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import (
     Accumulator,
-    Apply,
     Captured,
     Constant,
     Expr,
     Read,
     loops_used,
     reindex,
+    substituted,
     walk,
 )
 from layline.transforms.compute.extents import Extent
 from layline.transforms.compute.indexing import Affine, loop_indices, map_of
 from layline.transforms.compute.scalar_regions import write_block
+from layline.transforms.compute.structure import spans
 from layline.transforms.recognize.attention import PRODUCT, Attention
 
 
@@ -38,7 +40,7 @@ class AttentionBuilder:
         reads = [
             self._as_read(expr, extents, op)
             for expr in (
-                *map(_unwidened, (attention.query, attention.key, attention.value)),
+                *map(unwidened, (attention.query, attention.key, attention.value)),
                 *parts,
             )
         ]
@@ -74,11 +76,6 @@ class AttentionBuilder:
         if key not in self._stored or self._stored[key].owner.parent is None:
             self._stored[key] = self.graph.store(expr, extents, before, before.location).tensor
         return Read(self._stored[key], loop_indices(loops))
-
-
-def _unwidened(expr: Expr) -> Expr:
-    """The op widens its operands itself."""
-    return expr.operands[0] if isinstance(expr, Apply) and expr.name == "arith.extf" else expr
 
 
 def _independent_parts(score: Expr) -> list[Expr]:

@@ -10,11 +10,12 @@ from xdsl.ir import Operation, SSAValue
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
 from layline.dialects.element_types import has_dtype
-from layline.transforms.compute.dataflow import Dataflow, long_loops, whole_loops
+from layline.transforms.compute.casts import converted
+from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import Apply, Expr, Read, apply, loops_used, walk
 from layline.transforms.compute.indexing import loops_in
 from layline.transforms.compute.nests import Nest
-from layline.transforms.decompose import converted
+from layline.transforms.compute.structure import long_loops, whole_loops
 from layline.transforms.fold_constants.identities import simplify
 from layline.transforms.recognize.matches import RowMatch
 from layline.transforms.recognize.norms import distributed_norms, norms

@@ -5,8 +5,8 @@ from functools import partial
 from math import copysign, inf
 
 from layline.dialects import nn
-from layline.transforms.compute.dataflow import whole_loops
 from layline.transforms.compute.expressions import Apply, Expr, Read
+from layline.transforms.compute.structure import whole_loops
 from layline.transforms.recognize.matches import RowMatch
 from layline.transforms.recognize.terms import Axes, Part, Terms
 

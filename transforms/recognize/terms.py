@@ -10,14 +10,8 @@ from typing import NamedTuple
 
 from xdsl.ir import BlockArgument, OpResult
 
-from layline.transforms.compute.dataflow import (
-    FLOAT_CASTS,
-    Dataflow,
-    accumulated,
-    inlined,
-    long_loops,
-    without_unit_dimensions,
-)
+from layline.transforms.compute.casts import FLOAT_CASTS
+from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import (
     Apply,
     Constant,
@@ -30,6 +24,12 @@ from layline.transforms.compute.expressions import (
 from layline.transforms.compute.extents import Extent
 from layline.transforms.compute.indexing import Affine, loops_in
 from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.structure import (
+    accumulated,
+    inlined,
+    long_loops,
+    without_unit_dimensions,
+)
 from layline.transforms.fold_constants.identities import COMMUTATIVE, simplify
 
 _MAX_SPLITS = 6  # How deep a factor or summand is sought.

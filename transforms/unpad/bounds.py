@@ -12,9 +12,8 @@ from xdsl.dialects.builtin import AnyFloat, i1
 from xdsl.ir import Attribute
 
 from layline.dialects.element_types import has_dtype
-from layline.transforms.compute.expressions import Apply, Constant, Expr, Position, walk
+from layline.transforms.compute.expressions import Apply, Constant, Expr, Position, affine_of, walk
 from layline.transforms.fold_constants.identities import array_of, compute, rounded
-from layline.transforms.unpad.sites import linear
 
 
 class Bounds(NamedTuple):
@@ -148,7 +147,7 @@ def _compared(expr: Apply, left: Bounds, right: Bounds) -> Bounds | None:
     if not is_float and (expr.predicate or "").startswith("u"):
         return None
     low, high = left.low - right.high, left.high - right.low
-    first, second = map(linear, expr.operands)
+    first, second = map(affine_of, expr.operands)
     if first and second and not (difference := first + second * -1).terms:
         low = high = difference.constant
     if expr.operands[0] is expr.operands[1]:

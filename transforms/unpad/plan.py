@@ -10,6 +10,7 @@ from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import location_of, remark
+from layline.transforms.compute.effects import INTEGER_DIVISIONS
 from layline.transforms.compute.expressions import (
     Apply,
     Captured,
@@ -22,7 +23,6 @@ from layline.transforms.compute.expressions import (
 )
 from layline.transforms.compute.indexing import Affine
 from layline.transforms.compute.kernels import outside_values
-from layline.transforms.fold_constants.identities import INTEGER_DIVISIONS
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.proofs import Prover
 from layline.transforms.unpad.sites import (

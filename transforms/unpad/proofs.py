@@ -11,7 +11,6 @@ from xdsl.ir import Operation
 
 from layline.dialects import nn
 from layline.dialects.weights import constant_of
-from layline.transforms.compute.dataflow import accumulated
 from layline.transforms.compute.expressions import (
     Accumulator,
     Apply,
@@ -24,6 +23,7 @@ from layline.transforms.compute.expressions import (
     walk,
 )
 from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.structure import accumulated
 from layline.transforms.unpad.axes import TokenGraph
 from layline.transforms.unpad.bounds import ACTIVATION, FINITE, Bounds, anything, evaluate, exactly
 from layline.transforms.unpad.mask import Axes, Mask

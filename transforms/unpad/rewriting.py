@@ -11,14 +11,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from layline.dialects import nn
 from layline.dialects.tensor_types import is_tensor, tensor_type
-from layline.transforms.compute.dataflow import substituted
 from layline.transforms.compute.dead_code import remove_dead_ops
-from layline.transforms.compute.expressions import Expr
+from layline.transforms.compute.decomposition import LoopSpace
+from layline.transforms.compute.expressions import Expr, substituted
 from layline.transforms.compute.extents import extents_of, groups_of, materialize, static_shape
 from layline.transforms.compute.indexing import Affine
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.compute.nests import Output
-from layline.transforms.decompose import LoopSpace
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.plan import Packing, Plan
 from layline.transforms.unpad.sequences import pack_attention, pack_pooling

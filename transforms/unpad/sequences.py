@@ -7,7 +7,7 @@ from xdsl.ir import Block, Region, SSAValue
 
 from layline.dialects import nn, ragged
 from layline.dialects.tensor_types import tensor_type
-from layline.transforms.compute.dataflow import substituted
+from layline.transforms.compute.decomposition import LoopSpace
 from layline.transforms.compute.expressions import (
     Accumulator,
     Captured,
@@ -19,12 +19,12 @@ from layline.transforms.compute.expressions import (
     loops_used,
     reindex,
     rewrite,
+    substituted,
     walk,
 )
 from layline.transforms.compute.extents import extents_of, static_shape
 from layline.transforms.compute.indexing import Affine, loop_indices, map_of
 from layline.transforms.compute.scalar_regions import index_arithmetic, write_block
-from layline.transforms.decompose import LoopSpace
 from layline.transforms.fold_constants.identities import simplify
 from layline.transforms.ragged.building import Slices, new_map
 from layline.transforms.unpad.mask import Axes

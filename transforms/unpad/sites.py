@@ -6,21 +6,19 @@ from functools import cached_property
 from math import prod
 
 from xdsl.dialects import tensor
-from xdsl.dialects.builtin import i64
 from xdsl.ir import Operation, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.tensor_types import shape_of
 from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.decomposition import attention_extents, attention_reads
 from layline.transforms.compute.expressions import (
-    INDEX,
     Accumulator,
-    Apply,
-    Constant,
     Expr,
     Gather,
-    Position,
     Read,
+    affine_of,
+    position_of,
     reindex,
     rewrite,
     walk,
@@ -29,7 +27,6 @@ from layline.transforms.compute.extents import Extent, extents_of, groups_of
 from layline.transforms.compute.indexing import Affine, Indices, indices_of, loop_indices
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.scalar_regions import OpaqueOpError, read_block
-from layline.transforms.decompose import attention_extents, attention_reads
 
 Access = Read | Gather
 Reshape = tensor.CollapseShapeOp | tensor.ExpandShapeOp
@@ -65,31 +62,14 @@ def accesses_in(*roots: Expr) -> list[Access]:
     return [expr for expr in walk(*roots) if isinstance(expr, Read | Gather)]
 
 
-def linear(expr: Expr) -> Affine | None:
-    """An integer as a function of the loop counters, if it is an affine one."""
-    if expr.type not in (INDEX, i64):
-        return None
-    match expr:
-        case Position(index):
-            return index
-        case Constant(number):
-            return Affine((), int(number))
-        case Apply("arith.index_cast", (x,)):
-            return linear(x)
-        case Apply("arith.addi" | "arith.subi" as name, (x, y)):
-            if (left := linear(x)) and (right := linear(y)):
-                return left + right * (1 if name == "arith.addi" else -1)
-    return None
-
-
 def affine_indices(access: Access) -> tuple[Affine | None, ...]:
-    return access.indices if isinstance(access, Read) else tuple(map(linear, access.indices))
+    return access.indices if isinstance(access, Read) else tuple(map(affine_of, access.indices))
 
 
 def index_expressions(access: Access) -> tuple[Expr, ...]:
     if isinstance(access, Gather):
         return access.indices
-    return tuple(Position(i) if i.terms else Constant(i.constant, INDEX) for i in access.indices)
+    return tuple(map(position_of, access.indices))
 
 
 def product_of(op: nn.AttentionOp) -> Expr:

@@ -9,6 +9,7 @@ from xdsl.dialects.builtin import LocationAttr, i1, i32, i64
 from xdsl.ir import Attribute, Block, Region, SSAValue
 
 from layline.dialects import nn, ragged
+from layline.transforms.compute.decomposition import LoopSpace
 from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
@@ -23,7 +24,6 @@ from layline.transforms.compute.expressions import (
 )
 from layline.transforms.compute.extents import Extent, materialize
 from layline.transforms.compute.indexing import Affine, loop_indices
-from layline.transforms.decompose import LoopSpace
 from layline.transforms.ragged.building import Slices, new_map
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.plan import Plan

@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import InsertPoint
 
 from layline.dialects.tensor_types import shape_of, tensor_type
-from layline.transforms.compute.dataflow import is_view, substituted
+from layline.transforms.compute.decomposition import LoopSpace
 from layline.transforms.compute.expressions import (
     INDEX,
     Constant,
@@ -21,12 +21,13 @@ from layline.transforms.compute.expressions import (
     apply,
     loops_used,
     reindex,
+    substituted,
     walk,
 )
 from layline.transforms.compute.extents import Extent, empty, extents_of
 from layline.transforms.compute.indexing import Affine, loop_indices
 from layline.transforms.compute.scalar_regions import index_arithmetic
-from layline.transforms.decompose import LoopSpace
+from layline.transforms.compute.structure import is_view
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.plan import Plan
 from layline.transforms.unpad.sites import Access, Site, index_expressions

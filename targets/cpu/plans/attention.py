@@ -18,12 +18,13 @@ from layline.targets.cpu.plans.loops import access_cycles, operation_cycles
 from layline.targets.cpu.plans.products import Operand, operand_of
 from layline.targets.cpu.plans.score_bounds import upper_bound
 from layline.transforms.arguments.typical_sizes import UNKNOWN_EXTENT
+from layline.transforms.compute.casts import converted
+from layline.transforms.compute.decomposition import attention_extents, attention_reads
 from layline.transforms.compute.expressions import Constant, Expr, Gather, Read, apply, walk
 from layline.transforms.compute.formulas import Access, Carried, Fold, Formula, Store
 from layline.transforms.compute.indexing import indices_of
 from layline.transforms.compute.inlining import with_checks
 from layline.transforms.compute.scalar_regions import OpaqueOpError, read_block
-from layline.transforms.decompose import attention_extents, attention_reads, converted
 
 MAX_DYNAMIC_HEAD = 1024
 """A tile's queries and outputs live on the stack, so a dynamic head size needs a limit."""

@@ -18,7 +18,7 @@ from layline.dialects.element_types import dtype_of
 from layline.targets.cpu.dialect import GemmSchedule
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.loops import access_cycles, operation_cycles
-from layline.transforms.compute.dataflow import WIDENINGS
+from layline.transforms.compute.casts import WIDENINGS
 from layline.transforms.compute.expressions import Apply, Expr, Gather, Read, walk
 from layline.transforms.compute.formulas import Fold, Formula
 from layline.transforms.compute.indexing import loops_in

@@ -2,7 +2,7 @@
 
 from xdsl.dialects.builtin import AnyFloat, Float16Type
 
-from layline.transforms.compute.dataflow import FLOAT_CASTS
+from layline.transforms.compute.casts import FLOAT_CASTS
 from layline.transforms.compute.expressions import Apply, Constant, Expr, walk
 from layline.transforms.compute.formulas import Checked
 

@@ -6,24 +6,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import AnyFloat, i64
+from xdsl.dialects.builtin import AnyFloat
 
 from layline.targets.cpu.dialect import GemmSchedule
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.products import Product, multiplied, plan_among, products
 from layline.transforms.compute.expressions import (
-    INDEX,
+    MAX_SHIFT,
     Apply,
     Constant,
     Expr,
-    Position,
+    affine_of,
     apply,
     rewrite,
 )
 from layline.transforms.compute.formulas import Fold, Formula
 from layline.transforms.compute.indexing import Affine
 
-_MAX_SHIFT = 1 << 32
 _SLACK = {"sle": (1, 0), "slt": (1, 1), "sge": (-1, 0), "sgt": (-1, 1)}
 
 
@@ -52,7 +51,7 @@ class Triangle(NamedTuple):
         if excess is None or len(excess.loops) != 2 or not excess.is_linear:
             return None
         sign, row = excess.coefficient(depth), max(excess.loops - {depth})
-        if abs(sign) != 1 or excess.coefficient(row) != -sign or abs(excess.constant) > _MAX_SHIFT:
+        if abs(sign) != 1 or excess.coefficient(row) != -sign or abs(excess.constant) > MAX_SHIFT:
             return None
         plain = Fold(fold.loops, fold.inits, (apply("arith.addf", fold.carried(), term),))
         (value,) = rewrite([store.value], lambda expr: plain if expr is fold else None)
@@ -79,24 +78,7 @@ def _excess(condition: Expr) -> Affine | None:
     """What is at most 0 exactly where the condition holds."""
     match condition:
         case Apply("arith.cmpi", (left, right), _, str(predicate)) if predicate in _SLACK:
-            first, second, (sign, slack) = _affine(left), _affine(right), _SLACK[predicate]
+            first, second, (sign, slack) = affine_of(left), affine_of(right), _SLACK[predicate]
             if first is not None and second is not None:
                 return (first + second * -1) * sign + slack
-    return None
-
-
-def _affine(expr: Expr) -> Affine | None:
-    if expr.type not in (INDEX, i64):
-        return None
-    match expr:
-        case Position(index):
-            return index
-        case Constant(number) if abs(number) <= _MAX_SHIFT:
-            return Affine() + int(number)
-        case Apply("arith.index_cast", (operand,)):
-            return _affine(operand)
-        case Apply("arith.addi" | "arith.subi" as name, (left, right)):
-            first, second = _affine(left), _affine(right)
-            if first is not None and second is not None:
-                return first + second * (1 if name == "arith.addi" else -1)
     return None

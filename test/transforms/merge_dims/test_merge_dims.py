@@ -4,8 +4,8 @@ import pytest
 from random_programs import Program
 from support import MODELS, apply_passes, assert_close, assert_same_results, evaluate, load_case
 
-from layline.transforms.compute.dataflow import multiplied
 from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.structure import multiplied
 
 FUSED = "layline-generalize,layline-absorb-views,layline-recognize,layline-fuse"
 
