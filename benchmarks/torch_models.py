@@ -72,7 +72,7 @@ class FirstOutput(torch.nn.Module):
 
 class Case(NamedTuple):
     name: str
-    module: FirstOutput
+    module: torch.nn.Module
     inputs: tuple[torch.Tensor, ...]
 
 

@@ -157,6 +157,8 @@ class Builder(Writer):
         self.sizes = Sizes(self, known)
         self.reshaped: dict[Tensor, Tensor] = {}
         """What each reshape was made from."""
+        self.progressions: dict[Tensor, tuple[Size, Size]] = {}
+        """The start and step of each `arange`."""
         self._shared: dict[Hashable, Any] = {}
 
     @property

@@ -2,6 +2,7 @@
 
 from layline.parser.pytorch.aten import (
     attention,
+    bags,
     indexing,
     norms,
     pointwise,
@@ -15,6 +16,7 @@ from layline.parser.pytorch.aten.table import LOWERINGS
 __all__ = [
     "LOWERINGS",
     "attention",
+    "bags",
     "indexing",
     "norms",
     "pointwise",

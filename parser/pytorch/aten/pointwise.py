@@ -271,7 +271,9 @@ def _progression(b: Builder, *_: Any, start: Size, step: Size, **__: Any) -> Ten
         value = value if step == 1 else value * at.take(step, working)
         return (value if start == 0 else value + at.take(start, working)).to(dtype)
 
-    return b.compute(shape, element)
+    result = b.compute(shape, element)
+    b.progressions[result] = start, step
+    return result
 
 
 @lowers("arange")

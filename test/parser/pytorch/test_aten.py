@@ -57,6 +57,15 @@ def attend(x, y, heads=2, **options):
     return F.scaled_dot_product_attention(split[0], *(t[:, :heads] for t in split[1:]), **options)
 
 
+def uneven_bags(x, y, n):
+    """Empty bags, one within a block of entries, and ones that hold whole blocks."""
+    ids, offsets = n.abs().flatten().repeat(2), torch.tensor([0, 0, 3, 20, 100, 100, 128])
+    return [
+        *(F.embedding_bag(ids, W, offsets, mode=mode) for mode in ("mean", "max")),
+        F.embedding_bag(ids[:128], W, offsets, mode="sum", include_last_offset=True),
+    ]
+
+
 def unary(names):
     return lambda x, y, n: [getattr(torch, name)(x) for name in names.split()]
 
@@ -65,6 +74,7 @@ def binary(names, choose):
     return lambda *xs: [getattr(torch, name)(*choose(*xs)) for name in names.split()]
 
 
+BAG_MODES = ("sum", "mean", "max")
 DIVISIONS = "div floor_divide remainder fmod"
 COMPARISONS = "eq ne lt le gt ge maximum minimum"
 ROW_CASES = {
@@ -167,6 +177,11 @@ ROW_CASES = {
         ],
         lambda x, y, n: [x.masked_scatter(n > 0, y), x.masked_scatter(n[..., :1] > 9, BIAS[:0])],
         lambda x, y, n: x.index_copy(2, torch.tensor([4, 1]), y[..., :2]),
+    ],
+    "bags": [
+        lambda x, y, n: [F.embedding_bag(n[0].abs(), W, mode=m, padding_idx=1) for m in BAG_MODES],
+        lambda x, y, n: F.embedding_bag(n[0].abs(), W, mode="sum", per_sample_weights=x[0]),
+        uneven_bags,
     ],
     "reductions": [
         lambda x, y, n: [x.sum(), x.sum((0, 2), True), (n > 0).sum(1), x.prod(-1), x.mean(1)],
