@@ -116,7 +116,7 @@ def main() -> None:
     args.precisions = [args.precision]
     transformers.logging.set_verbosity_error()
     cases = (
-        Case(f"{name}-{size}", *family_models.build(name, size))
+        Case(f"{name}-{size}", *family_models.build(name, size), dynamo=name == "mamba")
         for size in args.sizes
         for name in args.models
     )

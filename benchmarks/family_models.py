@@ -100,9 +100,12 @@ def efficientnet(small: bool) -> Built:
     width, depth = (0.25, 0.25) if small else (1.0, 1.0)
     settings = {"width_coefficient": width, "depth_coefficient": depth}
     settings |= {"hidden_dim": int(1280 * width), "num_labels": 1000}
-    return _configured(
+    module, inputs = _configured(
         "EfficientNetForImageClassification", settings, pixel_values=_image(96 if small else 224)
     )
+    # The same mean. OpenVINO refuses the model's own window, which is larger than the image.
+    module.set_submodule("model.efficientnet.pooler", nn.AdaptiveAvgPool2d(1))
+    return module, inputs
 
 
 def segformer(small: bool) -> Built:

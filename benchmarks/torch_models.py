@@ -74,6 +74,8 @@ class Case(NamedTuple):
     name: str
     module: torch.nn.Module
     inputs: tuple[torch.Tensor, ...]
+    dynamo: bool = False
+    """Which of PyTorch's two ONNX exporters gives a file that the peers accept."""
 
 
 class Outcome(NamedTuple):
@@ -113,7 +115,7 @@ def onnx_file(case: Case, folder: Path) -> str:
         partial = Path(tempfile.mkdtemp(dir=folder))
         with warnings.catch_warnings(action="ignore"):
             path = partial / "model.onnx"
-            torch.onnx.export(case.module, case.inputs, path, opset_version=20, dynamo=False)
+            torch.onnx.export(case.module, case.inputs, path, opset_version=20, dynamo=case.dynamo)
         partial.rename(done)
     return str(done / "model.onnx")
 
