@@ -23,6 +23,7 @@ from layline.arguments import (
     read_shapes,
     read_weights,
 )
+from layline.dialects.diagnostics import error_at
 from layline.errors import LaylineError
 from layline.printing import save
 from layline.progress import Progress
@@ -39,7 +40,7 @@ from layline.transforms.arguments.stored_arguments import state_results
 from layline.transforms.symbols import find_entry, isolate_entry
 from layline.transforms.target import Executable, Options, Target, find_target
 from layline.transforms.target.timeline import Timeline
-from layline.transforms.unpad import UnpadPass
+from layline.transforms.unpad import UNPADDED, UnpadPass
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -351,4 +352,6 @@ def lower(
     for step in (*unpad, *passes):
         progress(step.name.removeprefix("layline-"))
         step.apply(pass_context, module)
+        if step in unpad and UNPADDED not in function.attributes:
+            raise error_at(function, "a mask must be given before layouts are assigned")
     return options, borrowed

@@ -1,6 +1,7 @@
 """The container of a saved model: an uncompressed ZIP file that starts with a manifest."""
 
 import json
+import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from layline.errors import LaylineError, Location
+from layline.files import reading_file
 
 VERSION = 1
 
@@ -31,6 +33,19 @@ def write_archive(
             archive.writestr(entry, data)
 
 
+def is_archive(path: str) -> bool:
+    """A pipe is not, since looking would use up its start."""
+    if not os.path.isfile(path):
+        return False
+    with reading_file(path), open(path, "rb") as file:
+        return _starts_with_manifest(file)
+
+
+def _starts_with_manifest(file: IO[bytes]) -> bool:
+    start = file.read(30 + len(_MANIFEST))  # A member's name follows 30 bytes of its header.
+    return start.startswith(b"PK") and start.endswith(_MANIFEST.encode())
+
+
 class Archive:
     """Every read is checked against the member's CRC."""
 
@@ -38,8 +53,7 @@ class Archive:
         self.location = Location(name)
         self._size = file.seek(0, 2)
         file.seek(0)
-        start = file.read(30 + len(_MANIFEST))  # A member's name follows 30 bytes of its header.
-        if not start.startswith(b"PK") or not start.endswith(_MANIFEST.encode()):
+        if not _starts_with_manifest(file):
             raise LaylineError("this is not a saved Layline model", self.location)
         with self._reading():
             self._zip = zipfile.ZipFile(file)
@@ -73,6 +87,14 @@ class Archive:
 
     def damaged(self, cause: object) -> LaylineError:
         return LaylineError(f"the saved model is truncated or damaged ({cause})", self.location)
+
+    @contextmanager
+    def reading_manifest(self) -> Iterator[None]:
+        """For code that takes the manifest's keys and types on trust."""
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise self.damaged(f"in its manifest: {error}") from None
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

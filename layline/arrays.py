@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,21 +11,26 @@ from safetensors import SafetensorError
 
 from layline.dialects.element_types import bfloat16, is_bfloat16
 from layline.errors import LaylineError, Location
-from layline.files import replacing
+from layline.files import reading_file, replacing
+
+MAX_EXPANSION = 4 << 30
+"""The bytes that unpacking may add to an `.npz` file."""
 
 _DAMAGE = (
     ValueError,
     TypeError,
-    EOFError,
     RuntimeError,
     MemoryError,
     zipfile.BadZipFile,
-    zlib.error,
 )
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+        assert archive.zip is not None
+        unpacked = sum(member.file_size for member in archive.zip.infolist())
+        if unpacked > os.fstat(file.fileno()).st_size + MAX_EXPANSION:
+            raise ValueError(f"it expands by over {MAX_EXPANSION >> 30} GiB; save it uncompressed")
         arrays = {name: np.asarray(archive[name]) for name in archive}
     # NumPy has no name for bf16, so it saves that type as two untyped bytes.
     return {k: x.view(bfloat16()) if x.dtype == "V2" else x for k, x in arrays.items()}
@@ -45,9 +49,8 @@ def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     path = Path(path)
     is_safetensors = path.suffix.lower() == ".safetensors"
     try:
-        return _read_safetensors(path) if is_safetensors else _read_npz(path)
-    except OSError as error:
-        raise LaylineError(f"cannot read: {error.strerror or error}", Location(str(path))) from None
+        with reading_file(path):
+            return _read_safetensors(path) if is_safetensors else _read_npz(path)
     except (*_DAMAGE, SafetensorError) as error:
         kind = ".safetensors" if is_safetensors else ".npz"
         raise LaylineError(f"cannot read as {kind}: {error}", Location(str(path))) from None

@@ -1,12 +1,11 @@
 """The `layline` command."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from layline.errors import LaylineError
+from layline.commands.process import exit_status
 
 COMMANDS = {
     "run": "compile a model and run it",
@@ -18,43 +17,28 @@ COMMANDS = {
 }
 
 
-def _parse(argv: list[str]) -> argparse.Namespace:
+def _add_arguments(name: str, parser: argparse.ArgumentParser) -> None:
+    from layline.commands.model_options import MODEL_COMMANDS
+
+    (MODEL_COMMANDS.get(name) or import_module(f"layline.commands.{name}").add_arguments)(parser)
+
+
+def _run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="layline", description="A tensor compiler that chooses layouts for whole models."
     )
-    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, summary in COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=summary, description=summary.capitalize())
-        if argv[:1] == [name]:  # Import only the command that runs.
-            command = import_module(f"layline.commands.{name}")
-            command.add_arguments(subparser)
-            subparser.set_defaults(run=command.run)
-    return parser.parse_args(argv)
-
-
-def _silence_output() -> None:
-    """Exiting would flush standard output, and fail again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        description = summary[0].upper() + summary[1:]
+        subparser = subparsers.add_parser(name, help=summary, description=description)
+        if name in argv[:1]:  # Import only what this command needs.
+            _add_arguments(name, subparser)
+    args = parser.parse_args(argv)
+    return import_module(f"layline.commands.{args.command}").run(args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    try:  # Importing a command is slow enough for Ctrl-C to arrive during it.
-        args = _parse(list(sys.argv[1:] if argv is None else argv))
-        status = args.run(args)
-        sys.stdout.flush()
-        return status
-    except LaylineError as error:
-        print(error, file=sys.stderr)
-        return 1
-    except BrokenPipeError:  # The reader, such as `head`, has left.
-        _silence_output()
-        return 141
-    except OSError as error:  # Such as a full disk under standard output.
-        print(LaylineError(str(error)), file=sys.stderr)
-        _silence_output()
-        return 1
-    except KeyboardInterrupt:
-        return 130
+    return exit_status(lambda: _run(list(sys.argv[1:] if argv is None else argv)))
 
 
 if __name__ == "__main__":

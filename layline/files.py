@@ -2,47 +2,94 @@
 
 import gzip
 import os
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase
+from io import BytesIO
 from pathlib import Path
+from typing import IO
 
 from layline.errors import LaylineError, Location
+from layline.interrupts import raising_on_interrupt
 
-_CHUNK_BYTES = 1 << 24
+MAX_GZIP_RATIO = 256
+"""How far a gzipped file may expand, once it is past `_ANY_RATIO_BYTES`."""
+
+_ANY_RATIO_BYTES = 64 << 20
+_CHUNK_BYTES = 1 << 20
+
+PathLike = str | os.PathLike[str]
 
 
-def read_text(path: str | os.PathLike[str], max_bytes: int, *, gunzip: bool = False) -> str:
-    """The text of a UTF-8 file, with its line ends as they are. `gunzip` allows a gzipped one."""
-    return decode_text(read_bytes(path, max_bytes, gunzip=gunzip), Location(os.fspath(path)))
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
 
 
-def read_bytes(path: str | os.PathLike[str], max_bytes: int, *, gunzip: bool = False) -> bytearray:
-    where = Location(os.fspath(path))
+def _check_name(path: PathLike) -> None:
+    if "\0" in os.fspath(path):
+        raise LaylineError(f"a file name cannot hold a null character: {os.fspath(path)!r}")
+
+
+@contextmanager
+def reading_file(path: PathLike) -> Iterator[None]:
+    """Reports a failure to open, read or unpack the file."""
+    _check_name(path)
     try:
-        with open(path, "rb") as file:
-            if gunzip and file.peek(2).startswith(b"\x1f\x8b"):
-                data = _read_at_most(gzip.GzipFile(fileobj=file), max_bytes)
-            else:
-                fits = os.fstat(file.fileno()).st_size <= max_bytes
-                data = _read_at_most(file, max_bytes) if fits else None
+        yield
     except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise LaylineError(f"cannot read: {cause}", where) from None
-    if data is None:
-        limit = f"{max_bytes >> 30} GiB" if max_bytes >> 30 else f"{max_bytes >> 20} MiB"
-        raise LaylineError(f"the file is larger than {limit}", where)
+        raise LaylineError(f"cannot read: {_cause(error)}", place_of(path)) from None
+
+
+def read_text(path: PathLike, max_bytes: int, *, gunzip: bool = False) -> str:
+    """The text of a UTF-8 file, with its line ends as they are. `gunzip` allows a gzipped one."""
+    return decode_text(read_bytes(path, max_bytes, gunzip=gunzip), place_of(path))
+
+
+def place_of(path: PathLike) -> Location:
+    return Location("<stdin>" if path == "-" else os.fspath(path))
+
+
+def read_bytes(path: PathLike, max_bytes: int, *, gunzip: bool = False) -> bytearray:
+    """`-` is standard input."""
+    where = place_of(path)
+    with reading_file(path):
+        if path == "-":
+            data = _joined(_chunks(sys.stdin.buffer), max_bytes, where)
+        else:
+            with open(path, "rb") as file:
+                _check_size(os.fstat(file.fileno()).st_size, max_bytes, where)
+                data = _joined(_chunks(file), max_bytes, where)
+        if gunzip and data.startswith(b"\x1f\x8b"):
+            return _joined(_gunzipped(BytesIO(data), where), max_bytes, where)
     return data
 
 
-def _read_at_most(stream: BufferedIOBase, max_bytes: int) -> bytearray | None:
-    """In chunks, because a pipe has no size and one read would reserve the whole limit."""
+def _check_size(size: int, max_bytes: int, where: Location) -> None:
+    if size > max_bytes:
+        limit = f"{max_bytes >> 30} GiB" if max_bytes >> 30 else f"{max_bytes >> 20} MiB"
+        raise LaylineError(f"the file is larger than {limit}", where)
+
+
+def _chunks(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
+    """A pipe has no size, and one read would reserve the whole limit."""
+    return iter(lambda: stream.read(_CHUNK_BYTES), b"")
+
+
+def _gunzipped(packed: BytesIO, where: Location) -> Iterator[bytes]:
+    stream = gzip.GzipFile(fileobj=packed)
+    for chunk in _chunks(stream):
+        if stream.tell() > max(_ANY_RATIO_BYTES, MAX_GZIP_RATIO * packed.tell()):
+            message = f"the file expands more than {MAX_GZIP_RATIO} times; unpack it first"
+            raise LaylineError(message, where)
+        yield chunk
+
+
+def _joined(chunks: Iterator[bytes], max_bytes: int, where: Location) -> bytearray:
     data = bytearray()
-    while chunk := stream.read(_CHUNK_BYTES):
+    for chunk in chunks:
         data += chunk
-        if len(data) > max_bytes:
-            return None
+        _check_size(len(data), max_bytes, where)
     return data
 
 
@@ -55,22 +102,43 @@ def decode_text(data: bytes | bytearray, where: Location) -> str:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a path to write, which replaces `path` only if the block succeeds."""
+def _scratch_for(path: PathLike) -> Iterator[tuple[Path, Path]]:
+    """A path to write, which is gone after the block, and the file that it is meant to become."""
+    _check_name(path)
     target = Path(path)
     try:
         if target.exists() and not target.is_file():  # A device or pipe cannot be replaced.
-            yield target
+            yield target, target
             return
-        target = target.resolve()
+        target = Path(os.path.realpath(target))
         # The name is cut, because it may already be as long as a name can be.
         scratch = target.with_name(f".{os.urandom(6).hex()}.{target.name[-50:]}")
-        try:
-            yield scratch
+        with raising_on_interrupt():
+            try:
+                yield scratch, target
+            finally:
+                scratch.unlink(missing_ok=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise LaylineError(f"cannot write: {_cause(error)}", Location(str(path))) from None
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yields a path to write, which replaces `path` only if the block succeeds."""
+    with _scratch_for(path) as (scratch, target):
+        yield scratch
+        if scratch != target:
             if target.exists():
                 scratch.chmod(target.stat().st_mode)
             scratch.replace(target)
-        finally:
-            scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise LaylineError(f"cannot write: {error.strerror}", Location(str(path))) from None
+
+
+def check_output(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
+    """Refuses, before any work, a path that cannot be written or that is one of the `inputs`."""
+    with _scratch_for(path) as (scratch, target):
+        if target.is_file() and any(os.path.exists(i) and target.samefile(i) for i in inputs):
+            raise LaylineError("this input would be overwritten", Location(str(path)))
+        if scratch != target or target.is_dir():
+            scratch.write_bytes(b"")

@@ -49,3 +49,4 @@ class Progress:
         console = Console(stderr=True, highlight=False)
         self._status = Live(self, console=console, transient=True, redirect_stdout=False)
         self._status.start(refresh=True)
+        console.show_cursor()  # A process that a signal ends could not bring it back.

@@ -3,7 +3,6 @@
 import gc
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +18,7 @@ from layline.dialects.element_types import bfloat16
 from layline.dialects.upstream.verifier import verify
 from layline.dialects.weights import ParsedHandle, weight_of
 from layline.errors import LaylineError, Location
-from layline.files import decode_text, read_bytes
+from layline.files import decode_text, place_of, read_bytes
 from layline.parser.mlir import MlirParser
 from layline.printing import save, to_text, weights_path
 
@@ -28,8 +27,8 @@ __all__ = ["context", "parse", "parse_text", "read_text", "save", "to_text", "ve
 MAX_BYTES = 4 << 30
 """The largest file that is read."""
 
-STDIN = "<stdin>"
 _BYTECODE_MAGIC = b"ML\xefR"
+_ZIP_MAGIC = b"PK\x03\x04"
 _KERNEL_START = re.compile(r"(?:\s++|#[^\r\n]*+)*+(?:kernel|const)\s+[A-Za-z_]")
 
 
@@ -44,10 +43,12 @@ def context(allow_unregistered: bool = False) -> Context:
 
 def read_text(path: str | os.PathLike[str]) -> str:
     """The text of a file, or of standard input for `-`."""
-    where = Location(STDIN if path == "-" else os.fspath(path))
-    data = sys.stdin.buffer.read() if path == "-" else read_bytes(path, MAX_BYTES)
+    where, data = place_of(path), read_bytes(path, MAX_BYTES)
     if data.startswith(_BYTECODE_MAGIC):
         raise LaylineError("this is MLIR bytecode; print it as text with mlir-opt", where)
+    if data.startswith(_ZIP_MAGIC):
+        advice = "note: `layline run` and `layline.load` take a saved model; --inputs takes an .npz"
+        raise LaylineError("this is a ZIP archive, not the text of a model", where, [advice])
     return decode_text(data, where)
 
 
@@ -107,7 +108,7 @@ def parse_text(
     parser = MlirParser(ctx, text, name, first_line)
     module = parser.read_module(implicit_module)
     missing = {key: handle for key, handle in parser.resources.items() if handle.data is None}
-    if missing and weights_path(name).exists():
+    if missing and os.path.exists(weights_path(name)):
         _load_weights(weights_path(name), missing)
     if verified:
         verify(module)
@@ -125,4 +126,4 @@ def parse(source: str | os.PathLike[str], ctx: Context | None = None) -> ModuleO
     ctx = ctx or context()
     if isinstance(source, str) and re.search(r'[\n{%"]|^$', source) and not os.path.isfile(source):
         return parse_text(source, "<input>", ctx)
-    return parse_text(read_text(source), STDIN if source == "-" else os.fspath(source), ctx)
+    return parse_text(read_text(source), place_of(source).file, ctx)

@@ -2,7 +2,8 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -27,8 +28,8 @@ from layline.dialects.diagnostics import location_of, written_location
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import layout_of
 from layline.dialects.weights import ParsedHandle, Weight, weight_attr
-from layline.errors import LaylineError, Location
-from layline.files import replacing
+from layline.errors import LaylineError
+from layline.files import reading_file, replacing
 from layline.parser.kernel_language.declarations import Formula
 from layline.printing import Style, to_text
 from layline.ragged.calls import RaggedCalls
@@ -95,12 +96,24 @@ def load(path: PathLike, *, threads: int | None = None, recompile: bool = False)
     Raises:
         LaylineError: If the file is damaged, or its code is for another CPU.
     """
+    with _opened(path) as archive:
+        return _read(archive, check_threads(threads), recompile)
+
+
+def load_function(path: PathLike, threads: int | None) -> Model:
+    """A saved model as its IR declares it: it takes plain arrays, and numbers its state.
+
+    Its code is generated again, so nothing in the file is executed.
+    """
+    with _opened(path) as archive:
+        return _read_function(archive, check_threads(threads), recompile=True)[0]
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[Archive]:
     _check_path(path)
-    try:
-        with open(path, "rb") as file:
-            return _read(Archive(file, str(path)), check_threads(threads), recompile)
-    except OSError as error:
-        raise LaylineError(f"cannot read: {error.strerror or error}", Location(str(path))) from None
+    with reading_file(path), open(path, "rb") as file:
+        yield Archive(file, str(path))
 
 
 def to_bytes(model: Model) -> bytes:
@@ -182,18 +195,34 @@ def _signature_of(function: FuncOp) -> FuncOp:
     return empty
 
 
-@without_garbage_collection()
 def _read(archive: Archive, threads: int | None, recompile: bool) -> Model:
     manifest = archive.manifest
-    try:
+    model, function = _read_function(archive, threads, recompile)
+    with archive.reading_manifest():
+        keys = [each["key"] for each in manifest["state"]]
+        model.state.rename(dict(zip(model.state, keys, strict=True)))
+        if "ragged" in manifest:
+            _restore_ragged_calls(model, function, manifest["ragged"])
+    if "torch" in manifest:
+        try:
+            from layline.pytorch.saving import restore
+        except ModuleNotFoundError as error:
+            message = f"the model takes PyTorch tensors, but {error.name} is not installed"
+            raise LaylineError(message, archive.location) from None
+        restore(manifest["torch"]).apply(model)
+    return model
+
+
+@without_garbage_collection()
+def _read_function(archive: Archive, threads: int | None, recompile: bool) -> tuple[Model, FuncOp]:
+    manifest = archive.manifest
+    with archive.reading_manifest():
         target, entry, native = manifest["target"], manifest["entry"], manifest["native"]
         options = _read_options(manifest["options"], threads)
         names = (f"weights/{number}" for number in range(manifest["weights"]))
         sizes = {name: archive.size(name) for name in names}
-        state = {each["key"]: each["data"] for each in manifest["state"]}
+        state = [each["data"] for each in manifest["state"]]
         usable = native if native and not recompile and saved.is_current(native) else None
-    except (KeyError, TypeError) as error:
-        raise archive.damaged(f"in its manifest: {error}") from None
     if usable and (cause := saved.why_not_here(usable)):
         advice = "note: pass recompile=True to generate code for this computer"
         message = f"the model was saved for another CPU: {cause}"
@@ -221,16 +250,7 @@ def _read(archive: Archive, threads: int | None, recompile: bool) -> Model:
                 step.apply(pass_context, module)
         model = Model(back_end.load(module, entry, options), module, entry, target, options)
     _restore_state(model, state, archive)
-    if "ragged" in manifest:
-        _restore_ragged_calls(model, find_entry(module, entry), manifest["ragged"])
-    if "torch" in manifest:
-        try:
-            from layline.pytorch.saving import restore
-        except ModuleNotFoundError as error:
-            message = f"the model takes PyTorch tensors, but {error.name} is not installed"
-            raise LaylineError(message, archive.location) from None
-        restore(manifest["torch"]).apply(model)
-    return model
+    return model, find_entry(module, entry)
 
 
 def _read_options(stored: Mapping[str, Any], threads: int | None) -> Options:
@@ -241,11 +261,10 @@ def _read_options(stored: Mapping[str, Any], threads: int | None) -> Options:
     return replace(options, threads=threads or options.threads)
 
 
-def _restore_state(model: Model, members: Mapping[Any, str | None], archive: Archive) -> None:
+def _restore_state(model: Model, members: Sequence[str | None], archive: Archive) -> None:
     if len(members) != len(model.state):
         raise archive.damaged("its manifest and its IR disagree about state")
-    model.state.rename(dict(zip(model.state, members, strict=True)))
-    for slot, name in zip(model.state.slots.values(), members.values(), strict=True):
+    for slot, name in zip(model.state.slots.values(), members, strict=True):
         if name is not None:
             value = np.empty(slot.shape, slot.buffer.dtype)
             archive.read_into(name, value)

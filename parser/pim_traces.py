@@ -1,16 +1,14 @@
 """Reads the command traces of AttAcc's and AiM's simulators, gzipped or not."""
 
-import gzip
 import io
 import os
-import sys
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from typing import NamedTuple
 
 from layline.errors import LaylineError, Location
+from layline.files import place_of, read_bytes
 
+MAX_BYTES = 1 << 31
 _LONGEST_LINE = 4096
 MOST_LINES = 50_000_000
 
@@ -33,11 +31,12 @@ def read_trace(
     """
     opcodes = {opcode.upper(): opcode for opcode in forms}
     prefixes = {name.split()[0] for name in opcodes if " " in name}
+    file = place_of(path).file
     for number, text in _lines(path):
         words = text.partition("#")[0].replace(",", " ").upper().split()
         if not words:
             continue
-        location = Location(str(path), number, 1, text)
+        location = Location(file, number, 1, text)
         length = 2 if words[0] in prefixes else 1
         name = " ".join(words[:length]).replace(" ISR_", " ")
         if name not in opcodes:
@@ -68,19 +67,16 @@ def _number(word: str, field: str, allowed: range, location: Location) -> int:
 
 
 def _lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:
+    data, where = read_bytes(path, MAX_BYTES, gunzip=True), place_of(path)
+    if max(data.count(b"\n"), data.count(b"\r")) > MOST_LINES:
+        raise LaylineError(f"a trace may hold {MOST_LINES:,} lines", where)
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig")
+    del data
     try:
-        with ExitStack() as stack:
-            source = sys.stdin.fileno() if path == "-" else path
-            raw = stack.enter_context(open(source, "rb", closefd=path != "-"))
-            data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            text = stack.enter_context(io.TextIOWrapper(data, "utf-8-sig"))
-            for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE + 1), ""), 1):
-                if len(line) > _LONGEST_LINE or number > MOST_LINES:
-                    limit = f"{MOST_LINES:,} lines of {_LONGEST_LINE} characters"
-                    raise LaylineError(f"a trace may hold {limit}", Location(str(path), number))
-                yield number, line.rstrip("\n")
+        for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE + 1), ""), 1):
+            if len(line) > _LONGEST_LINE:
+                message = f"a line may hold {_LONGEST_LINE} characters"
+                raise LaylineError(message, where._replace(line=number))
+            yield number, line.rstrip("\n")
     except UnicodeDecodeError:
-        raise LaylineError("a trace must be UTF-8 text", Location(str(path))) from None
-    except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise LaylineError(f"cannot read: {cause}", Location(str(path))) from None
+        raise LaylineError("a trace must be UTF-8 text", where) from None

@@ -1,10 +1,13 @@
 import gzip
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
+import layline
+from layline.arrays import read_arrays
 from layline.errors import LaylineError
-from layline.files import read_text, replacing
+from layline.files import check_output, read_text, replacing
 
 MIB = 1 << 20
 
@@ -52,3 +55,18 @@ def test_two_threads_can_write_one_file(tmp_path):
         scratch.write_text("last")
         pool.submit(write, tmp_path / "out", "first").result()
     assert (tmp_path / "out").read_text() == "last"
+
+
+def test_a_gzip_bomb_is_refused_early(tmp_path):
+    (tmp_path / "bomb").write_bytes(gzip.compress(bytes(MIB)) * 2000)
+    with pytest.raises(LaylineError, match="expands more than 256 times"):
+        read_text(tmp_path / "bomb", 1 << 40, gunzip=True)
+
+
+@pytest.mark.parametrize("name", ["a\0b", "x" * 300, "missing/file", "loop", "."])
+def test_a_bad_path_is_one_error(tmp_path, name):
+    (tmp_path / "loop").symlink_to("loop/inside")
+    uses = [layline.load, layline.parse, read_arrays, check_output, partial(write, text="")]
+    for use in uses:
+        with pytest.raises(LaylineError, match=r"cannot (read|write|hold a null)"):
+            use(tmp_path / name)

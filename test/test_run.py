@@ -170,7 +170,7 @@ def test_a_dump_neither_overwrites_the_model_nor_goes_missing(tmp_path, capsys):
     model, text = tmp_path / "same.mlir", "func.func @main(%x: f32) -> f32 { return %x : f32 }"
     model.write_text(text)
     assert main(["run", str(model), "--dump-problem", str(model)]) == 1
-    assert "would overwrite the model" in capsys.readouterr().err
+    assert "this input would be overwritten" in capsys.readouterr().err
     assert model.read_text() == text
     dump = str(tmp_path / "problem.json")
     assert main(["run", str(model), "--target", "reference", "--dump-problem", dump]) == 1

@@ -18,6 +18,7 @@ from support import MODELS, assert_close, evaluate, load_case
 
 import layline
 from layline import saving
+from layline.cli import main
 from layline.targets.cpu.llvm.compiler import Compiler
 
 LOOKUP = """
@@ -219,3 +220,16 @@ def test_processes_share_one_cache(tmp_path, monkeypatch):
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == whole
     assert {path for path in entries if path.stat().st_ino != entries[path]} == {first, second}
+
+
+def test_the_command_runs_a_saved_model(path, tmp_path, capsys):
+    model = layline.compile(LOOKUP, state=1)
+    model(0)
+    model.save(path)
+    np.savez(tmp_path / "io.npz", arg0=2, out0=np.float32(6), out1=np.float32([2, 4, 6, 8]))
+    assert main(["run", str(path), "--inputs", str(tmp_path / "io.npz"), "--check"]) == 0
+    assert main(["run", str(path), "--check"]) == 0
+    assert main(["run", str(path), "--target", "pim"]) == 1
+    assert "already compiled, and takes no --target" in capsys.readouterr().err
+    assert main(["compile", str(path), "-o", str(tmp_path / "model.o")]) == 1
+    assert "this is a ZIP archive" in capsys.readouterr().err

@@ -5,18 +5,21 @@ import json
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from layline.errors import LaylineError, Location
-from layline.files import replacing
+from layline.files import check_output, replacing
+from layline.interrupts import raising_on_interrupt
 from layline.parser.allocation_problems import ProblemFile, Row, format_csv, read_problem
 from layline.report import require_libraries
 from layline.solvers.allocation import (
     STRATEGIES,
     Allocation,
     Conflict,
+    Interrupted,
     Problem,
     allocate,
     find_violation,
@@ -202,6 +205,20 @@ def _failure(result: Allocation, rows: Sequence[Row], args: argparse.Namespace) 
     return f"timeout: {cause}. A placement may still exist"
 
 
+def _allocate(problem: Problem, path: str, args: argparse.Namespace) -> tuple[Allocation, bool]:
+    """The result, and whether Ctrl-C cut the search for a lower peak short."""
+    limits = {"time_limit": args.timeout, "steps": args.steps}
+    minimize = args.minimize_capacity
+    try:
+        with raising_on_interrupt() if minimize else nullcontext():
+            result = allocate(problem, args.strategy, minimize=minimize, seed=args.seed, **limits)
+    except Interrupted as interrupt:
+        return interrupt.best, True
+    except LaylineError as error:
+        raise LaylineError(error.message, Location(path)) from None
+    return result, False
+
+
 def run(args: argparse.Namespace) -> int:
     if (args.problem is None) == (args.input is None):
         raise LaylineError("name one problem file, as an argument or with --input")
@@ -214,15 +231,10 @@ def run(args: argparse.Namespace) -> int:
     path = args.input if args.problem is None else args.problem
     file = read_problem(path, args.pool)
     problem = _problem(file, path, args)
-    result = allocate(
-        problem,
-        args.strategy,
-        minimize=args.minimize_capacity,
-        time_limit=args.timeout,
-        steps=args.steps,
-        seed=args.seed,
-    )
-    print(f"Elapsed time {result.seconds:.3f}s", file=sys.stderr)
+    for output in filter(None, (args.output, args.draw)):
+        check_output(output)
+    result, interrupted = _allocate(problem, path, args)
+    print(f"Elapsed time {result.seconds:.3f}s{' (interrupted)' * interrupted}", file=sys.stderr)
     if result.status == "solved":
         if args.validate:
             if violation := find_violation(problem, result.offsets):
@@ -238,7 +250,7 @@ def run(args: argparse.Namespace) -> int:
         if args.print_solution:
             sys.stdout.buffer.write(_picture(result, file.rows, problem.capacity).encode())
     if args.json:
-        print(json.dumps(_report(result, file.rows)))
+        print(json.dumps(_report(result, file.rows) | {"interrupted": interrupted}))
     if result.status != "solved":
         raise LaylineError(_failure(result, file.rows, args), Location(path))
     return 0

@@ -7,9 +7,8 @@ from pathlib import Path
 from xdsl.dialects.builtin import StringAttr
 
 from layline.commands.job import Job
-from layline.commands.run import add_model_arguments
 from layline.errors import LaylineError, Location
-from layline.files import replacing
+from layline.files import check_output, replacing
 from layline.progress import Progress
 from layline.reading import without_garbage_collection
 from layline.targets.cpu.dialect import MACHINE
@@ -21,20 +20,8 @@ from layline.transforms.symbols import find_entry
 _NOT_OBJECTS = (".h", ".weights", ".so", ".dylib", ".a", ".c", ".cc", ".cpp", ".layline")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    add = parser.add_argument
-    add("--output", "-o", metavar="FILE", required=True, help="the object; the header gets .h")
-    add("--name", metavar="PREFIX", help="starts every C name (default: the output's name)")
-    add(
-        "--external-weights",
-        action="store_true",
-        help="put the weights in a .weights file beside the object, instead of inside it",
-    )
-
-
 def run(args: argparse.Namespace) -> int:
-    if args.target != "cpu":
+    if args.target not in (None, "cpu"):
         raise LaylineError(f"only the cpu target makes object files, not '{args.target}'")
     paths = _output_paths(args)
     prefix = prefix_from(paths[0].stem) if args.name is None else args.name
@@ -56,10 +43,8 @@ def _output_paths(args: argparse.Namespace) -> list[Path]:
         raise LaylineError("-o must name an object file, such as model.o", Location(args.output))
     suffixes = [".h", *[".weights"] * args.external_weights]
     paths = [output, *map(output.with_suffix, suffixes)]
-    inputs = {Path(name).resolve() for name in (args.model, args.weights, args.machine) if name}
     for path in paths:
-        if path.exists() and path.resolve() in inputs:
-            raise LaylineError("this input would be overwritten", Location(str(path)))
+        check_output(path, filter(None, (args.model, args.weights, args.machine)))
     return paths
 
 

@@ -3,17 +3,15 @@
 import argparse
 from collections.abc import Mapping
 from math import inf
-from pathlib import Path
 
 import numpy as np
 
 from layline.commands.job import Job
-from layline.commands.run import add_model_arguments
 from layline.dialects.diagnostics import error_at, handling_remarks
 from layline.errors import LaylineError, Location
-from layline.files import replacing
+from layline.files import place_of, replacing
 from layline.progress import Progress
-from layline.reading import STDIN, without_garbage_collection
+from layline.reading import without_garbage_collection
 from layline.report import padding, require_libraries
 from layline.report.dataflow import Node, read_nodes
 from layline.report.strategies import compare_strategies
@@ -25,26 +23,14 @@ from layline.transforms.symbols import find_entry
 from layline.transforms.target import find_target
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    add = parser.add_argument
-    add("--output", "-o", metavar="FILE", required=True, help="the page to write")
-    add("--inputs", metavar="FILE", help="an .npz of arg0, arg1, ... (default: seeded values)")
-    add("--no-run", action="store_true", help="show only predictions, as for another machine")
-    add("--time-limit", type=float, metavar="SECONDS", help="for each strategy that is compared")
-
-
 def run(args: argparse.Namespace) -> int:
     require_libraries("jinja2", "matplotlib", "pygraphviz")
     if args.time_limit is not None and not 0 < args.time_limit < inf:
         raise LaylineError("--time-limit must be a positive number of seconds")
-    output = Path(args.output)
-    for name in filter(None, (args.model, args.inputs, args.weights, args.machine)):
-        if output.is_file() and output.resolve() == Path(name).resolve():
-            raise LaylineError("this input would be overwritten", Location(args.output))
-    with replacing(output) as scratch, Progress() as progress:
-        scratch.touch()  # A path that cannot be written fails before the work, not after it.
-        scratch.write_text(_page(args, progress), encoding="utf-8")
+    with Progress() as progress:
+        page = _page(args, progress)
+    with replacing(args.output) as scratch:
+        scratch.write_text(page, encoding="utf-8")
     return 0
 
 
@@ -64,7 +50,7 @@ def _page(args: argparse.Namespace, progress: Progress) -> str:
     progress("reading")
     with observing(observe), handling_remarks(lambda *remark: remarks.append(remark)):
         with without_garbage_collection():
-            is_simulated = "timing_only" in find_target(args.target).extra_options
+            is_simulated = "timing_only" in find_target(args.target or "cpu").extra_options
             job = Job(args, timing_only=is_simulated)
             # A simulated target may lower a dynamic model only as it loads it for some shapes.
             needs_shapes = is_simulated and bool(dynamic_arguments(job.function))
@@ -97,19 +83,22 @@ def _page(args: argparse.Namespace, progress: Progress) -> str:
     ]
     progress("comparing strategies")
     problem = assignment.graph.problem
-    comparison = compare_strategies(problem, args.layout, assignment.solution, args.time_limit)
+    comparison = compare_strategies(
+        problem, job.options.layout, assignment.solution, args.time_limit
+    )
     progress("drawing")
-    names = ("target", "machine", "threads", "precision")
-    settings = {name: str(value) for name in names if (value := getattr(args, name)) is not None}
+    names = ("machine", "threads", "precision")
+    settings = {"target": job.target}
+    settings |= {name: str(value) for name in names if (value := getattr(args, name)) is not None}
     for number, shape in shapes.items():
         if min(job.signature.parameters[number].shape, default=0) < 0:
             settings[f"arg{number}"] = format_shape(shape)
     report = Report(
-        STDIN if args.model == "-" else args.model,
+        place_of(args.model).file,
         entry,
         settings,
         nodes,
-        args.layout,
+        job.options.layout,
         comparison,
         read_times(runs, nodes) if runs else None,
         read_packings(lowered, hints, runs[0] if runs else None),

@@ -4,75 +4,22 @@ import argparse
 import json
 import time
 from collections.abc import Mapping
-from importlib.metadata import entry_points
 from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from layline import api
+from layline.archive import is_archive
 from layline.arrays import write_npz
-from layline.commands.job import Arrays, Job
+from layline.commands.job import Arrays, Job, SavedJob
 from layline.comparison import TOLERANCES, Comparison, compare
 from layline.dialects.element_types import dtype_of, has_dtype
 from layline.errors import LaylineError, Location
 from layline.reading import without_garbage_collection
-from layline.solvers.layout.strategies import STRATEGIES
 from layline.transforms.evaluator.interpreter import format_shape
 from layline.transforms.symbols import find_entry
 from layline.transforms.unpad import zero_padding
-
-
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """The options of `layline.compile`, for any command that takes a model."""
-    add = parser.add_argument
-    add(
-        "model",
-        metavar="MODEL",
-        help="a .lay file, or an .mlir file from any stage of compilation; - reads standard input",
-    )
-    targets = ", ".join(sorted(entry_points(group="layline.targets").names))
-    add("--target", default="cpu", help=f"one of {targets} (default: cpu)")
-    add("--machine", metavar="NAME|FILE", help="the machine to compile for (default: this one)")
-    add("--layout", choices=STRATEGIES, default="optimal", help="the layout strategy")
-    add("--entry", metavar="NAME", help="the function to run (default: main, or the only one)")
-    add("--threads", type=int, metavar="N", help="default: every core that may be used")
-    add("--weights", metavar="FILE", help="argN arrays to make constant: .npz or .safetensors")
-    add(
-        "--shape",
-        action="append",
-        default=[],
-        metavar="argN=4x128",
-        help="a typical shape of a dynamic argument, for costs and seeded inputs; repeatable",
-    )
-    add("--precision", choices=api.PRECISIONS, help="of products (default: the model's own)")
-    add("--mask", metavar="ARG", help="the padding mask: compute only the real positions")
-    add("--resident", metavar="ARG,...", help="arguments already in the device's memory")
-    add("--state", metavar="ARG[=outN],...", help="arguments that results update in place")
-    add("--dump-problem", metavar="FILE", help="write the layout problem, for `layline solve`")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
-    add = parser.add_argument
-    add("--inputs", metavar="FILE", help="an .npz of arg0, arg1, ... (default: seeded values)")
-    add("--seed", type=int, default=0, metavar="N", help="the seed for made-up inputs")
-    add("--output", "-o", metavar="FILE", help="an .npz to receive out0, out1, ...")
-    add(
-        "--check",
-        action="store_true",
-        help="compare with the outN arrays among the inputs, or else with the reference target",
-    )
-    defaults = ", ".join(f"{dtype} {tolerance:g}" for dtype, tolerance in TOLERANCES.items())
-    add(
-        "--tolerance",
-        type=float,
-        metavar="SHARE",
-        help=f"the error that --check allows, as a share of the largest value ({defaults})",
-    )
-    add("--timing-only", action="store_true", help="have a simulator only count cycles")
-    add("--trace", metavar="FILE", help="write a simulator's trace")
-    add("--json", action="store_true", help="print one JSON object")
 
 
 def _default_tolerance(module: ModuleOp, model: api.Model) -> float:
@@ -132,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         raise LaylineError("--timing-only computes no results for --check or --output")
     started = time.perf_counter()
     with without_garbage_collection():
-        job = Job(args, args.timing_only, args.trace)
+        job = SavedJob(args) if is_archive(args.model) else Job(args, args.timing_only, args.trace)
         job.choose_inputs(args.inputs, args.seed)
         original = job.module.clone() if args.check else job.module
         model = job.build()
@@ -140,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
     inputs, results, run_seconds = job.run(model)
     statistics = model.statistics()
     report: dict[str, Any] = {
-        "target": args.target,
+        "target": job.target,
         "entry": model.entry,
         "compile_seconds": compile_seconds,
         "run_seconds": run_seconds,

@@ -6,7 +6,9 @@ import json
 import math
 import sys
 
-from layline.errors import LaylineError, Location
+from layline.errors import LaylineError
+from layline.files import place_of
+from layline.interrupts import raising_on_interrupt
 from layline.parser.layout_problems import read_problem
 from layline.solvers.layout import STRATEGIES, solve
 
@@ -51,9 +53,10 @@ def run(args: argparse.Namespace) -> int:
         gc.enable()
     problem = file.problem.with_limit(None) if args.no_usage_limit else file.problem
     try:
-        solution = solve(problem, args.strategy, args.time_limit)
+        with raising_on_interrupt():
+            solution = solve(problem, args.strategy, args.time_limit)
     except LaylineError as error:
-        raise LaylineError(error.message, Location(args.problem)) from None
+        raise LaylineError(error.message, place_of(args.problem)) from None
 
     if args.json:
         report = {

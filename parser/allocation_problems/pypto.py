@@ -11,6 +11,9 @@ from layline.parser.layout_problems.document import Document, Path
 from layline.solvers.allocation import Buffer, Gap, Problem
 from layline.solvers.allocation.problem import LIMIT
 
+MAX_SEPARATIONS = 1 << 22
+"""Of those that exclusive pins imply: one for each such pin and each other buffer."""
+
 _BUFFERS, _POOLS = ("problem", "buffers"), ("problem", "pools")
 _CONSTRAINTS = ("problem", "constraints")
 _KINDS = ("colocations", "separations", "temporal_exclusions", "pinned_allocations")
@@ -128,6 +131,7 @@ def read_pypto(text: str, file: str, pool_name: str | None) -> ProblemFile:
             if slot[first] == slot[second]:
                 raise document.error(entry, "separates buffers that have one offset")
             separations.append((slot[first], slot[second]))
+    exclusive: set[int] = set()
     for entry in capture.entries((*_CONSTRAINTS, "pinned_allocations"), optional=True):
         buffer = capture.reference((*entry, "buffer"), capture.buffers)
         if document.number((*entry, "pool")) != capture.pool_of(buffer):
@@ -138,7 +142,10 @@ def read_pypto(text: str, file: str, pool_name: str | None) -> ProblemFile:
                 raise document.error(entry, "contradicts an earlier pin")
             buffers[index] = buffers[index]._replace(offset=offset)
             if document.get((*entry, "exclusive_for_all_time"), bool, False):
-                separations += [(index, other) for other in range(len(buffers)) if other != index]
+                exclusive.add(index)
+            if len(exclusive) * len(buffers) > MAX_SEPARATIONS:
+                raise document.error(entry, f"makes over {MAX_SEPARATIONS:,} pairs to separate")
+    separations += [(a, b) for a in sorted(exclusive) for b in range(len(buffers)) if a != b]
 
     limit = (*capture.pools[pool], "capacity")
     capacity = None if document.get(limit) is None else document.number(limit, 1 << 64)

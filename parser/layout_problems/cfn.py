@@ -7,6 +7,7 @@ from layline.solvers.layout import Operator, Problem, Tensor
 from layline.solvers.layout.problem import MAX_COST, Matrix
 
 MAX_LAYOUTS = 1 << 16
+MAX_LAYOUTS_IN_ALL = 1 << 25
 
 
 def _operator(document: Document, index: int, domains: list[int]) -> Operator:
@@ -75,6 +76,8 @@ def read_cfn(document: Document) -> Problem:
     if document.get(("format",), str, "layout-cfn-1") != "layout-cfn-1":
         raise document.error(("format",), 'must be "layout-cfn-1"')
     domains = document.numbers(("domains",), below=MAX_LAYOUTS + 1, least=1)
+    if sum(domains) > MAX_LAYOUTS_IN_ALL:
+        raise document.error(("domains",), f"may add up to {MAX_LAYOUTS_IN_ALL:,} at most")
     operators = [_operator(document, i, domains) for i in range(len(document.items(("tables",))))]
     owners: dict[int, Operator] = {}
     for index, op in enumerate(operators):

@@ -9,7 +9,8 @@ from layline.solvers.layout import Problem, ProblemBuilder, Row
 from layline.solvers.layout.problem import MAX_COST
 
 FORBIDDEN = 10**17
-MAX_LAYOUTS = 2048
+MAX_LAYOUT_PAIRS = 1 << 24
+"""Summed over tensors. Each pair is a cell of a matrix, whether or not the file lists it."""
 
 _SECTIONS = {
     "operator_costs": "operator;configuration;cost",
@@ -81,6 +82,7 @@ def read_trainium(text: str, file: str) -> Problem:
     producers: dict[str, str] = {}
     # By operator, then role and tensor, then configuration: the distinct layouts asked for.
     ports: dict[str, dict[tuple[str, str], dict[str, list[int]]]] = defaultdict(dict)
+    pairs = 0
     for record in sections["tensor_layouts"]:
         op, configuration, tensor, layout, role = record.fields
         role = role.upper()
@@ -88,9 +90,11 @@ def read_trainium(text: str, file: str) -> Problem:
             raise record.error(f"'# operator_costs' has no line for {op};{configuration}")
         if role not in ("P", "C"):
             raise record.error("expected P (producer) or C (consumer)", 4)
+        if layout not in layouts[tensor]:
+            pairs += 2 * len(layouts[tensor]) + 1
+        if pairs > MAX_LAYOUT_PAIRS:
+            raise record.error(f"the tensors have over {MAX_LAYOUT_PAIRS:,} pairs of layouts", 3)
         index = layouts[tensor].setdefault(layout, len(layouts[tensor]))
-        if index == MAX_LAYOUTS:
-            raise record.error(f"a tensor may have at most {MAX_LAYOUTS} layouts", 3)
         asked = ports[op].setdefault((role, tensor), {}).setdefault(configuration, [])
         if index not in asked:
             asked.append(index)

@@ -2,7 +2,7 @@
 
 from layline.solvers.allocation.check import find_violation
 from layline.solvers.allocation.problem import Allocation, Buffer, Conflict, Gap, Problem
-from layline.solvers.allocation.solve import STRATEGIES, allocate
+from layline.solvers.allocation.solve import STRATEGIES, Interrupted, allocate
 from layline.solvers.allocation.spill import choose_spills
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Buffer",
     "Conflict",
     "Gap",
+    "Interrupted",
     "Problem",
     "allocate",
     "choose_spills",

@@ -20,6 +20,14 @@ _TABLE_LIMIT = 16_000_000  # Entries; a phase that needs more is not searched.
 _MINIMIZING_WORK = 2_000_000_000  # The default effort for lowering the peak; see work_per_step.
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C came when there was already a placement within the capacity."""
+
+    def __init__(self, best: Allocation) -> None:
+        super().__init__()
+        self.best = best
+
+
 class _Phase:
     """Buffers that are placed independently of all others."""
 
@@ -50,6 +58,12 @@ class _Solver:
     @property
     def peak(self) -> int:
         return int(self.peaks.max())
+
+    def placement(self) -> Allocation:
+        # Ctrl-C may have come between new offsets and the note of their peak.
+        peak = int((self.offsets + self.geometry.size).max())
+        offsets = tuple(self.offsets.tolist())
+        return Allocation("solved", offsets, peak, self.lower_bound, None, self.budget.seconds)
 
     def _indices(self, number: int) -> Ints:
         return self.order[self.phase_start[number] : self.phase_start[number + 1]]
@@ -146,6 +160,7 @@ def allocate(
     The search stops after `steps` steps or `time_limit` seconds. With neither, it goes on until
     it has an answer, and then spends a fixed number of steps if asked to `minimize` the peak.
     The "greedy" strategy never searches; its status is "timeout" if no pass fits.
+    Ctrl-C raises `Interrupted`, with the best placement so far, if there is one.
     """
     if strategy not in STRATEGIES:
         raise LaylineError(f"unknown strategy '{strategy}'; choose from {', '.join(STRATEGIES)}")
@@ -159,16 +174,21 @@ def allocate(
 
     solver.conflict = _pin_conflict(solver.geometry) or solver.geometry.plain_conflict(capacity)
     status: Status = "infeasible"
-    if solver.conflict is None:
-        if strategy != "telamalloc":
-            solver.run_greedy(capacity, LIMIT if minimize else 3 if problem.capacity is None else 1)
-        # Patience grows in rounds, so that a hard phase cannot hide an infeasible one.
-        patience, status = 1 << 18, "timeout"
-        while status == "timeout" and patience < LIMIT:
-            status, patience = solver.fit(capacity, patience), patience * 8
+    try:
+        if solver.conflict is None:
+            if strategy != "telamalloc":
+                passes = LIMIT if minimize else 3 if problem.capacity is None else 1
+                solver.run_greedy(capacity, passes)
+            # Patience grows in rounds, so that a hard phase cannot hide an infeasible one.
+            patience, status = 1 << 18, "timeout"
+            while status == "timeout" and patience < LIMIT:
+                status, patience = solver.fit(capacity, patience), patience * 8
+        if status == "solved" and minimize:
+            solver.minimize(limited=time_limit is not None or steps is not None)
+    except KeyboardInterrupt:
+        if solver.peak > capacity:
+            raise
+        raise Interrupted(solver.placement()) from None
     if status != "solved":
         return Allocation(status, (), 0, solver.lower_bound, solver.conflict, budget.seconds)
-    if minimize:
-        solver.minimize(limited=time_limit is not None or steps is not None)
-    offsets = tuple(solver.offsets.tolist())
-    return Allocation(status, offsets, solver.peak, solver.lower_bound, None, budget.seconds)
+    return solver.placement()

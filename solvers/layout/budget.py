@@ -1,12 +1,13 @@
 """When to stop: after a count of steps, at the user's time limit, or on Ctrl-C."""
 
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import inf
 from time import perf_counter
+
+from layline.interrupts import handling_interrupt
 
 
 class Expired(Exception):
@@ -21,6 +22,7 @@ class Clock:
     steps: float = 0
     """Work so far. One step stands for about a nanosecond."""
     interrupted: bool = False
+    _is_compiling: bool = False
 
     @property
     def seconds(self) -> float:
@@ -34,26 +36,34 @@ class Clock:
         self.start += perf_counter() - before
 
     @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """For loading code that may take long to compile. Ctrl-C leaves it with `Expired`."""
+        self._is_compiling = True
+        try:
+            with self.paused():
+                yield
+        except KeyboardInterrupt:
+            self.interrupted = True
+            raise Expired from None
+        finally:
+            self._is_compiling = False
+
+    @contextmanager
     def catching_interrupt(self) -> Iterator[None]:
         """The first Ctrl-C expires every budget; a second one raises as usual.
 
         A program that has its own handler keeps it.
         """
         usual = signal.default_int_handler
-        is_main = threading.current_thread() is threading.main_thread()
-        if not is_main or signal.getsignal(signal.SIGINT) is not usual:
-            yield
-            return
 
         def note(*_: object) -> None:
             self.interrupted = True
             signal.signal(signal.SIGINT, usual)
+            if self._is_compiling:
+                raise KeyboardInterrupt
 
-        signal.signal(signal.SIGINT, note)
-        try:
+        with handling_interrupt(note, replacing=usual):
             yield
-        finally:
-            signal.signal(signal.SIGINT, usual)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The strategies, from a problem to a checked solution."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import ceil, inf
 
 import numpy as np
@@ -150,7 +151,8 @@ class _Attempt:
         if not self.settled and not (budget.expired and self.rows):
             with budget.clock.paused():
                 from layline.solvers.layout.search.engine import search
-            self.record(search(network, self.usage, budget, SCALE), rounded=True)
+            with suppress(Expired):
+                self.record(search(network, self.usage, budget, SCALE), rounded=True)
         if tight and len(network.pool) <= _SMALL_CELLS:
             self.run_heuristics()
 

@@ -1,6 +1,7 @@
 """Finds and validates the TOML files that describe machines."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from layline.errors import LaylineError, Location
+from layline.files import read_text
 
 _SIZE_LIMIT = 1 << 20
 
@@ -18,14 +20,7 @@ class MachineFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._asked: set[str] = set()
-        try:
-            if path.stat().st_size > _SIZE_LIMIT:
-                raise LaylineError("a machine file may hold at most 1 MiB", Location(str(path)))
-            text = path.read_text(encoding="utf-8-sig")
-        except OSError as error:
-            raise LaylineError(f"cannot read: {error.strerror}", Location(str(path))) from None
-        except UnicodeDecodeError:
-            raise LaylineError("a machine file must be UTF-8 text", Location(str(path))) from None
+        text = read_text(path, _SIZE_LIMIT).replace("\r\n", "\n").replace("\r", "\n")
         self._lines = text.split("\n")
         self._settings = self._parse(text)
 
@@ -38,7 +33,7 @@ class MachineFile:
         built_in = {path.stem: path for path in folder.glob("*.toml")}
         if machine.lower() in built_in:
             return cls(built_in[machine.lower()])
-        if machine.lower().endswith(".toml") or Path(machine).is_file():
+        if machine.lower().endswith(".toml") or os.path.isfile(machine):
             return cls(Path(machine))
         known = ", ".join(sorted([*built_in, *also]))
         raise LaylineError(f"unknown machine '{machine}'; give a TOML file or one of {known}")

@@ -5,6 +5,7 @@ import pytest
 from allocation_support import perfect_packing
 
 from layline.cli import main
+from layline.solvers.allocation.search import Search
 
 PROBLEM = "id,lower,upper,size\na_1,0,3,4\nb,3,9,4\nc,0,9,8\n"
 
@@ -87,3 +88,19 @@ def test_mistakes_are_one_message(allocate, flags, text, message):
     status, _, err = allocate(flags, text)
     assert status == 1
     assert message in err
+
+
+def test_ctrl_c_keeps_the_lowest_peak_so_far(allocate, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Search, "run", interrupted)
+    buffers = perfect_packing(1, 300).buffers
+    text = "id,lower,upper,size\n"
+    text += "".join(f"{n},{b.lower},{b.upper},{b.size}\n" for n, b in enumerate(buffers))
+    assert allocate("in.csv -o out.csv --capacity 1024", text) == (130, "", "")
+    assert not Path("out.csv").exists()
+    status, out, err = allocate("in.csv -o out.csv --minimize --validate --json", text)
+    report = json.loads(out)
+    assert status == 0 and report["interrupted"] and not report["optimal"]
+    assert f"Validation PASS, height {report['peak']}" in err and Path("out.csv").exists()

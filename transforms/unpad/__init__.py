@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
-from layline.dialects.diagnostics import remark
+from layline.dialects.diagnostics import error_at, remark
 from layline.errors import LaylineError
 from layline.transforms.functions import open_functions
 from layline.transforms.pipelines import SimplifyPipeline
@@ -19,7 +20,7 @@ from layline.transforms.unpad.plan import Plan
 from layline.transforms.unpad.proofs import Prover
 from layline.transforms.unpad.rewriting import apply_plan
 
-__all__ = ["UnpadPass", "zero_padding"]
+__all__ = ["UNPADDED", "UnpadPass", "zero_padding"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class UnpadPass(ModulePass):
             raise LaylineError(f"cannot read the mask '{self.mask}'; write it like 1 or arg1")
         if all(UNPADDED in function.attributes for function in open_functions(op)):
             return
+        for function in open_functions(op):
+            if UNPADDED not in function.attributes and (ragged := _first_ragged_op(function)):
+                raise error_at(ragged, "a ragged kernel has no padding for a mask to remove")
         _simplify(ctx, op)
         functions = open_functions(op)
         public = [f for f in functions if f.sym_visibility in (None, StringAttr("public"))]
@@ -46,6 +50,10 @@ class UnpadPass(ModulePass):
                 if Mask.of(function, int(match[1])).skip_reshapes():
                     _simplify(ctx, op)
                 _unpad(function, Mask.of(function, int(match[1])))
+
+
+def _first_ragged_op(function: FuncOp) -> Operation | None:
+    return next((op for op in function.walk() if op.name.startswith("ragged.")), None)
 
 
 def _simplify(ctx: Context, module: ModuleOp) -> None:

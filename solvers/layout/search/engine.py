@@ -64,7 +64,7 @@ class _Search:
         self.cost = INF
 
         state = self.state_of(np.zeros(self.count, np.int64))
-        with budget.clock.paused():  # The first calls load or compile the loops.
+        with budget.clock.compiling():  # The first calls load or compile the loops.
             pass_messages(self.graph, self.unary, self.messages, state.values, 0, self.scratch.work)
             self.recombine(state, self.unary, state.values, 0)
             self.move(state, self.unary, self.unary, roots=np.zeros(0, np.int64))

@@ -6,6 +6,7 @@ from layout_support import brute_force, random_problem, tangle, total
 from pysat.solvers import Solver
 
 from layline.errors import LaylineError
+from layline.interrupts import handling_interrupt
 from layline.solvers.layout import (
     STRATEGIES,
     InfeasibleError,
@@ -18,6 +19,7 @@ from layline.solvers.layout import (
     solve,
     strategies,
 )
+from layline.solvers.layout.budget import Clock, Expired
 
 EXACT, HEURISTIC = STRATEGIES[:3], STRATEGIES[3:]
 SWAP = [[0, 10], [10, 0]]
@@ -104,6 +106,14 @@ def test_ctrl_c_returns_the_best_answer_so_far(monkeypatch):
         signal.signal(signal.SIGINT, before)
     assert solution.interrupted
     assert 0 < solution.lower_bound < solution.cost == total(problem, solution.rows)
+
+
+def test_ctrl_c_does_not_wait_for_the_search_to_compile():
+    clock = Clock()
+    as_usual = handling_interrupt(signal.default_int_handler, signal.getsignal(signal.SIGINT))
+    with as_usual, clock.catching_interrupt(), pytest.raises(Expired), clock.compiling():
+        signal.raise_signal(signal.SIGINT)
+    assert clock.interrupted
 
 
 def test_the_wait_for_a_feasible_answer_ends(monkeypatch):
