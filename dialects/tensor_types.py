@@ -11,9 +11,9 @@ def is_tensor(value: SSAValue) -> bool:
 
 
 def tensor_type(value: SSAValue) -> TensorType[Attribute]:
-    return cast(TensorType[Attribute], value.type)
+    return cast("TensorType[Attribute]", value.type)  # Subscripting at each call would be slow.
 
 
 def shape_of(value: SSAValue) -> tuple[int, ...]:
     """Dynamic dimensions are negative."""
-    return tensor_type(value).get_shape()
+    return tuple([size.data for size in tensor_type(value).shape.data])

@@ -1,6 +1,7 @@
 """Pieces shared by the definitions of upstream ops."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 from xdsl.dialects.builtin import DenseArrayBase, ShapedType, TensorType, i32, i64
@@ -35,7 +36,12 @@ def tensor_types(values: Sequence[SSAValue]) -> list[Attribute]:
 
 
 def segment_sizes(*groups: Sequence[SSAValue]) -> dict[str, Attribute]:
-    return {"operandSegmentSizes": DenseArrayBase.from_list(i32, [len(group) for group in groups])}
+    return {"operandSegmentSizes": _array_of(*map(len, groups))}
+
+
+@lru_cache(maxsize=256)
+def _array_of(*sizes: int) -> Attribute:
+    return DenseArrayBase.from_list(i32, sizes)
 
 
 def assemble(

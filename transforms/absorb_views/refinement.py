@@ -21,6 +21,7 @@ from layline.transforms.absorb_views.dimensions import Dimension, unify
 from layline.transforms.absorb_views.loops import Access, Loops, keep_outputs
 from layline.transforms.compute.effects import is_pure
 from layline.transforms.compute.expressions import Accumulator, Expr, Gather, Position, Read, walk
+from layline.transforms.compute.extents import remembering_extents
 from layline.transforms.compute.indexing import loop_indices
 from layline.transforms.compute.nests import Nest, Output
 from layline.transforms.simplify_shapes import slices
@@ -103,6 +104,7 @@ class _Plan:
             if op in chosen and op not in self.dead:
                 self._tie(op)
 
+    @remembering_extents()
     def _find_needed(self) -> None:
         needed: set[SSAValue] = set()
         for op in reversed(self.ops):

@@ -22,6 +22,7 @@ from layline.transforms.assign_layouts.observing import Assignment, announce
 from layline.transforms.assign_layouts.problem import FunctionProblem
 from layline.transforms.assign_layouts.rewriting import ApplyLayouts
 from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.extents import remembering_extents
 from layline.transforms.functions import ASSIGNED, open_functions
 from layline.transforms.pin_encodings import pin_encodings
 from layline.transforms.target import Options, find_target
@@ -63,7 +64,8 @@ class AssignLayoutsPass(ModulePass):
     def _assign(self, function: FuncOp, costs: LayoutCosts) -> None:
         pin_encodings(function)
         sizes = TypicalSizes(function, self.shapes)
-        graph = FunctionProblem(function, costs, sizes)
+        with remembering_extents():
+            graph = FunctionProblem(function, costs, sizes)
         if self.dump:
             write_problem(graph.problem, self.dump)
         try:

@@ -88,6 +88,9 @@ class Read(Expr):
     def __post_init__(self) -> None:
         self.type = tensor_type(self.tensor).element_type
 
+    def key(self) -> Iterable[Any]:
+        return self.tensor, self.indices
+
 
 @dataclass(eq=False)
 class Gather(Expr):
@@ -170,13 +173,21 @@ def affine_of(expr: Expr) -> Affine | None:
 def walk(*roots: Expr) -> list[Expr]:
     """Each distinct subexpression once, operands before their users."""
     done: dict[Expr, None] = {}
-    stack = list(reversed(roots))
-    while stack:
-        waiting = [child for child in stack[-1].children if child not in done]
-        if waiting:
-            stack.extend(reversed(waiting))
+    path: list[Expr] = []
+    unvisited = [iter(roots)]
+    while unvisited:
+        for expr in unvisited[-1]:
+            if expr in done:
+                continue
+            if children := expr.children:
+                path.append(expr)
+                unvisited.append(iter(children))
+                break
+            done[expr] = None
         else:
-            done.setdefault(stack.pop())
+            unvisited.pop()
+            if path:
+                done[path.pop()] = None
     return list(done)
 
 
@@ -184,8 +195,9 @@ def rewrite(roots: Sequence[Expr], rule: Callable[[Expr], Expr | None]) -> tuple
     """Applies `rule` once to each subexpression, bottom-up. None keeps it."""
     new: dict[Expr, Expr] = {}
     for old in walk(*roots):
-        children = tuple(new[child] for child in old.children)
-        expr = old if children == old.children else old.with_children(children)
+        before = old.children
+        children = before and tuple([new[child] for child in before])
+        expr = old if children == before else old.with_children(children)
         new[old] = rule(expr) or expr
     return tuple(new[root] for root in roots)
 

@@ -1,6 +1,8 @@
 """The sizes of a tensor's dimensions, traced back to where they were first given."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from xdsl.builder import Builder
@@ -29,6 +31,10 @@ class Dim(NamedTuple):
 Extent = int | SSAValue | Dim
 """Extents that compare equal are equal. `tensor.dim` of an argument is always a `Dim`."""
 
+_SHORTCUTS: ContextVar[dict[SSAValue | Dim, SSAValue | Dim] | None] = ContextVar(
+    "shortcuts", default=None
+)
+
 
 def extents_of(value: SSAValue) -> tuple[Extent, ...]:
     return tuple(
@@ -37,7 +43,8 @@ def extents_of(value: SSAValue) -> tuple[Extent, ...]:
 
 
 def extent_of(value: SSAValue, axis: int) -> Extent:
-    return _trace(Dim(value, axis))
+    size = shape_of(value)[axis]
+    return size if size >= 0 else _trace(Dim(value, axis))
 
 
 def extent_of_index(value: SSAValue) -> Extent:
@@ -45,16 +52,43 @@ def extent_of_index(value: SSAValue) -> Extent:
     return _trace(value)
 
 
+@contextmanager
+def remembering_extents() -> Iterator[None]:
+    """Lets a trace skip what earlier ones crossed, so that a long chain of ops is followed once.
+
+    Meanwhile ops may be replaced and erased, but no value may change its size.
+    """
+    token = _SHORTCUTS.set({})
+    try:
+        yield
+    finally:
+        _SHORTCUTS.reset(token)
+
+
 def _trace(extent: Extent) -> Extent:
-    while (earlier := _earlier(extent)) is not None:
+    shortcuts = _SHORTCUTS.get()
+    crossed: list[SSAValue | Dim] = []
+    while not isinstance(extent, int):
+        if shortcuts and (further := shortcuts.get(extent)) is not None and _is_in_use(further):
+            crossed.append(extent)
+            extent = further
+        if (earlier := _earlier(extent)) is None:
+            break
+        crossed.append(extent)
         extent = earlier
+    if shortcuts is not None and len(crossed) > 1:
+        # A shortcut stops one step early, so that the answer is always read from the present IR.
+        shortcuts.update(dict.fromkeys(crossed[:-1], crossed[-1]))
     return extent
 
 
-def _earlier(extent: Extent) -> Extent | None:
-    if isinstance(extent, int):
-        return None
-    if isinstance(extent, SSAValue):
+def _is_in_use(extent: SSAValue | Dim) -> bool:
+    value = extent.tensor if isinstance(extent, Dim) else extent
+    return value.first_use is not None and value.owner.parent is not None
+
+
+def _earlier(extent: SSAValue | Dim) -> Extent | None:
+    if not isinstance(extent, Dim):
         if isinstance(constant := scalar_expr(extent), Constant):
             return max(0, int(constant.value))
         op = extent.owner

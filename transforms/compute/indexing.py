@@ -93,6 +93,8 @@ class Affine:
 
     @property
     def loops(self) -> frozenset[int]:
+        if len(self.terms) == 1 and isinstance(loop := self.terms[0][0], int):
+            return frozenset((loop,))
         used: set[int] = set()
         for atom, _ in self.terms:
             used.update((atom,) if isinstance(atom, int) else atom.dividend.loops)

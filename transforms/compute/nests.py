@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from xdsl.builder import Builder
-from xdsl.dialects.builtin import LocationAttr, i1
+from xdsl.dialects.builtin import ArrayAttr, LocationAttr, i1
 from xdsl.dialects.linalg.attrs import IteratorType, IteratorTypeAttr
 from xdsl.dialects.linalg.ops import GenericOp, YieldOp
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
+from layline.dialects.upstream.definitions import segment_sizes
 from layline.transforms.compute.expressions import (
     Accumulator,
     Expr,
@@ -93,11 +94,14 @@ class Nest:
         extents: dict[int, Extent] = {}
         # Outputs first: their sizes are the ones that shape simplification makes canonical.
         for position in (*range(input_count, len(operands)), *range(input_count)):
-            for axis, index in enumerate(maps[position]):
+            shape = shape_of(operands[position]) if maps[position] else ()
+            for axis, (index, size) in enumerate(zip(maps[position], shape, strict=True)):
                 loop = index.loop
                 if loop is None or isinstance(extents.get(loop), int):
                     continue
-                if loop not in extents or shape_of(operands[position])[axis] >= 0:
+                if size >= 0:
+                    extents[loop] = size
+                elif loop not in extents:
                     extents[loop] = extent_of(operands[position], axis)
         return Nest(
             tuple(extents[loop] for loop in range(len(iterators))),
@@ -133,16 +137,22 @@ class Nest:
         for position, argument in enumerate(block.args[len(inputs) :]):
             bound[Accumulator(position, argument.type)] = argument
         values = [output.value for output in self.outputs]
-        terminator = YieldOp(*write_block(block, bound, values, self.checks, self.location))
+        yielded = write_block(block, bound, values, self.checks, self.location)
+        terminator = YieldOp.create(operands=yielded)
         block.add_op(terminator)
         loop_count = len(self.extents)
-        op = GenericOp(
-            inputs,
-            inits,
-            Region(block),
-            [map_of(indices, loop_count) for indices in maps + output_maps],
-            [_REDUCTION if loop in self.reductions else _PARALLEL for loop in range(loop_count)],
-            [init.type for init in inits],
+        kinds = [_REDUCTION if loop in self.reductions else _PARALLEL for loop in range(loop_count)]
+        properties = {
+            "indexing_maps": ArrayAttr([map_of(each, loop_count) for each in maps + output_maps]),
+            "iterator_types": ArrayAttr(kinds),
+            **segment_sizes(inputs, inits),
+        }
+        # The constructors check their arguments, which takes longer than all the rest.
+        op = GenericOp.create(
+            operands=inputs + inits,
+            result_types=[init.type for init in inits],
+            properties=properties,
+            regions=[Region(block)],
         )
         op.location = terminator.location = self.location
         return builder.insert(op)
@@ -159,9 +169,11 @@ class Nest:
     @property
     def roots(self) -> tuple[Expr, ...]:
         """The outputs' values, then the checks' conditions."""
-        return (*(out.value for out in self.outputs), *(check.condition for check in self.checks))
+        return tuple([out.value for out in self.outputs] + [c.condition for c in self.checks])
 
     def with_roots(self, roots: Sequence[Expr]) -> Nest:
+        if tuple(roots) == self.roots:
+            return self
         values, conditions = roots[: len(self.outputs)], roots[len(self.outputs) :]
         return replace(
             self,

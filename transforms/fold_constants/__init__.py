@@ -10,6 +10,7 @@ from xdsl.passes import ModulePass
 
 from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.effects import is_dead
+from layline.transforms.compute.extents import remembering_extents
 from layline.transforms.compute.nests import Nest
 from layline.transforms.fold_constants.bodies import shrink, simplify_body
 from layline.transforms.fold_constants.ops import OpFolder
@@ -23,6 +24,7 @@ class FoldConstantsPass(ModulePass):
 
     name = "layline-fold-constants"
 
+    @remembering_extents()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             graph = Dataflow(function)

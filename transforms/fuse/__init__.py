@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.extents import remembering_extents
 from layline.transforms.functions import open_functions
 from layline.transforms.fuse.concatenations import push_into_concatenations
 from layline.transforms.fuse.groups import find_epilogues, form_groups
@@ -20,6 +21,7 @@ class FusePass(ModulePass):
 
     name = "layline-fuse"
 
+    @remembering_extents()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             graph = Dataflow(function)

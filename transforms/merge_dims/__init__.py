@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from layline.transforms.compute.dead_code import remove_dead_ops
+from layline.transforms.compute.extents import remembering_extents
 from layline.transforms.functions import open_functions
 from layline.transforms.merge_dims.merging import merge_dimensions
 from layline.transforms.simplify_shapes.rewriting import simplify_shapes
@@ -18,6 +19,7 @@ class MergeDimsPass(ModulePass):
 
     name = "layline-merge-dims"
 
+    @remembering_extents()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             block = function.body.block

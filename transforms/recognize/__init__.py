@@ -7,6 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from layline.transforms.compute.dataflow import Dataflow
+from layline.transforms.compute.extents import remembering_extents
 from layline.transforms.functions import open_functions
 from layline.transforms.recognize.attention import find_attention
 from layline.transforms.recognize.attention_builder import AttentionBuilder
@@ -19,6 +20,7 @@ class RecognizePass(ModulePass):
 
     name = "layline-recognize"
 
+    @remembering_extents()
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             graph = Dataflow(function)

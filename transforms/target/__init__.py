@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -88,8 +89,14 @@ class Target(ABC):
 
 
 def find_target(name: str) -> Target:
+    return _target_class(name)()
+
+
+@cache
+def _target_class(name: str) -> type[Target]:
+    """Listing entry points reads a file of every installed package."""
     registered = entry_points(group="layline.targets")
     if name not in registered.names:
         known = ", ".join(sorted(registered.names))
         raise LaylineError(f"unknown target '{name}'; the targets are {known}")
-    return registered[name].load()()
+    return registered[name].load()

@@ -11,7 +11,7 @@ from layline.dialects import layout, nn
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import Read
-from layline.transforms.compute.extents import Dim, Extent, extent_of
+from layline.transforms.compute.extents import Dim, Extent, extent_of, remembering_extents
 from layline.transforms.compute.indexing import loops_in
 from layline.transforms.compute.kernels import outside_values, updated_operand
 from layline.transforms.unpad.mask import Axes, Mask
@@ -23,6 +23,7 @@ _KEEPS_AXES = (tensor.PadOp, tensor.CastOp, tensor.InsertSliceOp, layout.PinOp, 
 class TokenGraph:
     """A function's ops as sites, and what each tensor has to do with the mask."""
 
+    @remembering_extents()
     def __init__(self, function: FuncOp, mask: Mask) -> None:
         self.flow = Dataflow(function)
         self.mask = mask
