@@ -386,3 +386,8 @@ func.func @two_arenas_at_one_address() {
   "memref.copy"(%a, %b) : (!t, !t) -> ()
   func.return
 }
+
+// -----
+
+// expected-error @+1 {{too large for a memory space}}
+memory.space @sram capacity 9223372036854775807

@@ -7,7 +7,8 @@ import layline
 T23, T32, T2, T3 = (f"tensor<{shape}xf32>" for shape in ("2x3", "3x2", "2", "3"))
 ARGUMENTS = (
     f"%a: {T23}, %b: {T32}, %u: {T2}, %v: {T3}, %d: tensor<?x3xf32>, %k: tensor<2xi32>,"
-    " %p: tensor<2x2x2xf32>, %f: f32, %i: i32, %n: index, %t: i1"
+    " %p: tensor<2x2x2xf32>, %f: f32, %i: i32, %n: index, %t: i1,"
+    " %m: memref<2xf32>, %c: tensor<2xcomplex<f32>>"
 )
 
 
@@ -38,8 +39,14 @@ def gather(dims, result):
     return f"tensor.gather %a[%k] gather_dims({dims}) : ({T23}, tensor<2xi32>) -> {result}"
 
 
+def body_op(text):
+    return generic(SAME, body=f"{text} linalg.yield %x : f32")
+
+
 SAME = "(d) -> (d); (d) -> (d)"
 CONVOLUTION = "ins(%p, %p : tensor<2x2x2xf32>, tensor<2x2x2xf32>) outs(%p : tensor<2x2x2xf32>)"
+I2 = "tensor<2xi32>"
+REGION = "({ ^bb0(%x: f32, %y: f32): linalg.yield %x : f32 })"
 CASES = [
     (generic("(d) -> (d)"), "has 2 operands but 1 indexing maps"),
     (generic("(d)[s] -> (d); (d) -> (d)"), "indexing map 0 has symbols"),
@@ -111,6 +118,33 @@ CASES = [
     ("arith.cmpi ogt, %i, %i : i32", "has no predicate 'ogt'"),
     (f'"arith.select"(%t, %u, %v) : (i1, {T2}, {T3}) -> {T2}', f"expects {T2}, not {T3}"),
     ("affine.max affine_map<(d) -> (d)>()", "needs 1 operands"),
+    ("affine.max affine_map<() -> ()>()", "needs a map with results"),
+    ('"arith.cmpi"(%i, %i) <{predicate = 10}> : (i32, i32) -> i1', "has no such predicate"),
+    (f"linalg.softmax dimension(0) ins(%u : {T2}) outs(%k : {I2}) -> {I2}", "change the element"),
+    (f"linalg.softmax dimension(0) ins(%k : {I2}) outs(%k : {I2}) -> {I2}", "floating-point"),
+    (pack("inner_dims_pos = [1] inner_tiles = [2]", "padding_value(%i : i32)"), "element type"),
+    (
+        '"linalg.unpack"(%p, %a) <{inner_dims_pos = array<i64: 1>, static_inner_tiles ='
+        f" array<i64: {-(2**63)}>}}> : (tensor<2x2x2xf32>, {T23}) -> {T23}",
+        "lacks dynamic tile sizes",
+    ),
+    (generic(SAME, ins="%m : memref<2xf32>"), "mixes tensors and memrefs"),
+    ("linalg.generic {indexing_maps = []} outs()", "expected an array of iterator_types"),
+    (f"linalg.copy ins(%c : tensor<2xcomplex<f32>>) outs(%u : {T2})", "cannot convert complex"),
+    (f"linalg.transpose outs(%u : {T2}) permutation = [0]", "takes one ins and one outs"),
+    (
+        f'"linalg.transpose"(%u, %u, %u, %u) <{{permutation = array<i64: 0>}}> {REGION}'
+        f" : ({T2}, {T2}, {T2}, {T2}) -> {T2}",
+        "one ins and one outs",
+    ),
+    (f"linalg.map {{ math.exp }} ins(%u : {T2})", "needs outs"),
+    (f'"linalg.reduce"() <{{dimensions = array<i64>}}> {REGION} : () -> ()', "needs outs"),
+    (body_op('"linalg.index"() <{dim = 0}> : () -> ()'), "must only return an index"),
+    (body_op('%z = "linalg.index"() <{dim = 0}> : () -> i32'), "must return an index"),
+    (body_op('%z = "linalg.index"() : () -> index'), "needs an integer dim"),
+    ("tensor.from_elements %f : tensor<?xf32>", "needs a static shape"),
+    (f"tensor.expand_shape %u [[0, 1]] : {T2} into f32", "must return a ranked tensor"),
+    (f"tensor.bitcast %v : {T3} to {I2}", "cannot change the shape"),
 ]
 
 

@@ -421,3 +421,63 @@ func.func @f(%h: memref<64xf32>) {
   %t = trainium.next_tile %h : memref<64xf32>
   return
 }
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{this value is not defined here}}
+  trainium.memset ins(0.0 : f32) outs(%later[0](128))
+  return
+}
+
+// -----
+
+func.func @f() {
+  %s = memref.alloc() : memref<1024xf32, @sbuf>
+  // expected-error @+1 {{is too large}}
+  trainium.memset ins(0.0 : f32) outs(%s[1125899906842624](128))
+  return
+}
+
+// -----
+
+func.func @f() {
+  %s = memref.alloc() : memref<1024xf32, @sbuf>
+  // expected-error @+1 {{expected a tile, or a number with its type}}
+  trainium.memset ins("zero") outs(%s[0](128))
+  return
+}
+
+// -----
+
+func.func @f(%s: memref<8xf32, @cache>) {
+  // expected-error @+1 {{the core has no memory for a}}
+  trainium.memset ins(0.0 : f32) outs(%s[0](128))
+  return
+}
+
+// -----
+
+func.func @f(%s: memref<?xf32, @sbuf>) {
+  // expected-error @+1 {{buffers have static sizes}}
+  trainium.memset ins(0.0 : f32) outs(%s[0](128))
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{there is no operand 0}}
+  "trainium.memset"() <{clauses = #trainium.clauses<ins(0.0 : f32) outs(v0[0](128))>}> : () -> ()
+  return
+}
+
+// -----
+
+func.func @f() {
+  // expected-error @+1 {{the body takes the tile's number and size}}
+  "trainium.for"() <{extent = #trainium.clauses<with(300)>, step = 128}> ({
+  ^bb0(%i: index):
+  }) : () -> ()
+  return
+}
