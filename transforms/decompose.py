@@ -16,14 +16,19 @@ from layline.transforms.compute.decomposition import decompose
 from layline.transforms.functions import open_functions
 
 
+def dissolve(group: nn.FusedOp, rewriter: PatternRewriter) -> None:
+    """Puts the ops of a group in its place."""
+    results = list(group.yielded)
+    assert group.body.block.last_op is not None
+    rewriter.erase(group.body.block.last_op)
+    rewriter.inline_block(group.body.block, InsertPoint.before(group))
+    rewriter.replace(group, [], results)
+
+
 class _Decompose(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
         if isinstance(op, nn.FusedOp):
-            results = list(op.yielded)
-            assert op.body.block.last_op is not None
-            rewriter.erase(op.body.block.last_op)
-            rewriter.inline_block(op.body.block, InsertPoint.before(op))
-            rewriter.replace(op, [], results)
+            dissolve(op, rewriter)
         elif (result := decompose(op, rewriter)) is not None:
             if result.type != op.results[0].type:
                 result = rewriter.insert(ConvertOp(result, layout_of(op.results[0].type))).result

@@ -1,6 +1,6 @@
 """Which functions the passes on tensors work on."""
 
-from xdsl.dialects.builtin import MemRefType, ModuleOp
+from xdsl.dialects.builtin import MemRefType, ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 
 from layline.dialects import memory
@@ -21,3 +21,7 @@ def open_functions(module: ModuleOp) -> list[FuncOp]:
         and _FINISHED.isdisjoint(op.attributes)
         and not any(isinstance(t, MemRefType) for t in op.body.block.arg_types)
     ]
+
+
+def is_public(function: FuncOp) -> bool:
+    return function.sym_visibility in (None, StringAttr("public"))

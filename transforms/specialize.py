@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import ModuleOp, TensorType
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import BlockArgument, Operation, OpResult, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
 
@@ -17,7 +18,8 @@ from layline.dialects.layout import PinOp
 from layline.dialects.shapes import fits, format_shape
 from layline.dialects.tensor_types import is_tensor, shape_of, tensor_type
 from layline.transforms.arguments.shape_hints import parse_shape_hints
-from layline.transforms.functions import open_functions
+from layline.transforms.decompose import dissolve
+from layline.transforms.functions import is_public, open_functions
 from layline.transforms.generalize import GeneralizePass
 from layline.transforms.simplify_shapes import SimplifyShapesPass
 
@@ -43,17 +45,13 @@ class SpecializePass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         shapes = parse_shape_hints(self.shapes)
-        for function in open_functions(op):
-            if function.sym_visibility is None or function.sym_visibility.data == "public":
-                for number in dynamic_arguments(function):
-                    _fix(function, number, shapes.get(number))
+        for function in filter(is_public, open_functions(op)):
+            for number in dynamic_arguments(function):
+                _fix(function, number, shapes.get(number))
         # Sizes stop at pins and nn ops, so each round takes them past the next of those.
         while shapes and any(map(_is_barrier, op.walk())):
             for group in [each for each in op.walk() if isinstance(each, nn.FusedOp)]:
-                body, results = group.body.block, list(group.yielded)
-                Rewriter.erase_op(list(body.ops)[-1])
-                Rewriter.inline_block(body, InsertPoint.before(group))
-                Rewriter.replace_op(group, [], results)
+                dissolve(group, PatternRewriter(group))
             GeneralizePass().apply(ctx, op)
             SimplifyShapesPass().apply(ctx, op)
             if not sum(map(_move_casts_below, list(filter(_is_barrier, op.walk())))):

@@ -35,6 +35,11 @@ class SynchronizePass(ModulePass):
                 _synchronize(read_program(function))
 
 
+def has_semaphores(function: FuncOp) -> bool:
+    instructions = (op.clauses.data for op in function.walk() if isinstance(op, InstructionOp))
+    return any(each.waits or each.signal is not None for each in instructions)
+
+
 def _lags(program: Program) -> dict[Instruction, dict[Instruction, int]]:
     hazards, runs = Hazards(program), Counter[Instruction]()
     lags = defaultdict[Instruction, dict[Instruction, int]](dict)

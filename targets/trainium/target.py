@@ -16,9 +16,10 @@ from layline.targets.trainium.dialect import MACHINE
 from layline.targets.trainium.executable import DynamicExecutable, Shapes, StaticExecutable
 from layline.targets.trainium.lowering import TARGET, TilePass
 from layline.targets.trainium.machine import load_machine
-from layline.targets.trainium.synchronize import SynchronizePass
+from layline.targets.trainium.synchronize import SynchronizePass, has_semaphores
 from layline.transforms.arguments.shape_hints import format_shape_hints, parse_shape_hints
 from layline.transforms.assign_layouts import AssignLayoutsPass
+from layline.transforms.functions import is_public
 from layline.transforms.pipelines import Pipeline, SimplifyPipeline
 from layline.transforms.precision import SetPrecisionPass
 from layline.transforms.specialize import SpecializePass, dynamic_arguments
@@ -63,21 +64,22 @@ def _pipeline(options: Options) -> TrainiumPipeline:
 
 @dataclass(frozen=True)
 class _LowerStatic(ModulePass):
-    """A dynamic model waits for its inputs. A lowered one runs with the semaphores that it has."""
+    """A dynamic model waits for its inputs. A lowered one keeps its semaphores, if it has any."""
 
     name = TrainiumPipeline.name
 
     pipeline: TrainiumPipeline
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        functions = [each for each in op.ops if isinstance(each, FuncOp)]
-        public = [f for f in functions if getattr(f.sym_visibility, "data", "public") == "public"]
+        public = [each for each in op.ops if isinstance(each, FuncOp) and is_public(each)]
         for function in public:
             if UNPADDED in function.attributes:
                 message = f"target '{TARGET}' does not take --mask"
                 raise error_at(function, f"{message}: its sizes cannot depend on the data")
         if not any(dynamic_arguments(f) or MACHINE in f.attributes for f in public):
             self.pipeline.apply(ctx, op)
+        elif all(MACHINE in f.attributes and not has_semaphores(f) for f in public):
+            SynchronizePass().apply(ctx, op)
 
 
 class TrainiumTarget(Target):

@@ -8,11 +8,13 @@ from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects import func, tensor
+from xdsl.dialects.linalg.ops import GenericOp
 from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.layout import Layout, LayoutAttr, PinOp, with_halo
 from layline.dialects.tensor_types import is_tensor, shape_of
+from layline.dialects.upstream.structured import is_structured
 from layline.dialects.weights import constant_of
 from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.compute.extents import groups_of
@@ -111,6 +113,9 @@ class Nodes:
         key = fingerprint([op], outside), traits
         if key not in self._kinds:
             offer = self._costs.offer(op, self._sizes)
+            # No pass simplifies a function once its layouts are final.
+            if not offer and op.regions and is_structured(op) and not isinstance(op, GenericOp):
+                raise error_at(op, f"cannot lay out '{op.name}'; run layline-simplify first")
             self._kinds[key] = _offered(op, values, offer) if offer else _fixed(values)
         return Node(op, values, self._kinds[key])
 

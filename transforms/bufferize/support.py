@@ -64,6 +64,8 @@ def check_function(function: func.FuncOp) -> None:
         if touches_tensors(op):
             if ASSIGNED not in function.attributes and op.dialect_name() in _SIMPLIFIED_DIALECTS:
                 raise error_at(op, f"cannot bufferize '{op.name}'; run layline-simplify first")
+            if isinstance(op, ragged.OffsetsOp):
+                raise error_at(op, f"cannot bufferize '{op.name}'; run layline-ragged first")
             raise error_at(op, f"unsupported op '{name_of(op)}' on tensors")
     for value in values:
         if isinstance(value.type, UnrankedTensorType):

@@ -4,14 +4,14 @@ import re
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from layline.dialects.diagnostics import error_at, remark
 from layline.errors import LaylineError
-from layline.transforms.functions import open_functions
+from layline.transforms.functions import is_public, open_functions
 from layline.transforms.pipelines import SimplifyPipeline
 from layline.transforms.recognize import RecognizePass
 from layline.transforms.unpad.axes import TokenGraph
@@ -44,7 +44,7 @@ class UnpadPass(ModulePass):
                 raise error_at(ragged, "a ragged kernel has no padding for a mask to remove")
         _simplify(ctx, op)
         functions = open_functions(op)
-        public = [f for f in functions if f.sym_visibility in (None, StringAttr("public"))]
+        public = list(filter(is_public, functions))
         for function in public or functions:
             if UNPADDED not in function.attributes:
                 if Mask.of(function, int(match[1])).skip_reshapes():

@@ -64,8 +64,7 @@ def test_ir_printed_after_any_pass_still_runs():
     module = layline.parse(MODELS / "mlp.mlir")
     for step in TrainiumPipeline().passes():
         module = apply_passes(module, step)
-        if step.name != "layline-trainium-tile":  # Until the next pass, its engines race.
-            assert_close(layline.compile(to_text(module), target="trainium")(*inputs), expected)
+        assert_close(layline.compile(to_text(module), target="trainium")(*inputs), expected)
     assert to_text(apply_passes(module, TrainiumPipeline())) == to_text(module)
 
 

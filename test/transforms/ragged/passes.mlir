@@ -66,3 +66,5 @@ func.func @independent(%len: tensor<?xi64>, %x: tensor<?xf32>, %count: index) ->
 
 // RUN: not layline-opt %S/Inputs/scheduled.lay -p layline-assign-layouts 2>&1 | FileCheck %s --check-prefix=EARLY
 // EARLY: scheduled.lay:3:{{.*}} run layline-ragged first
+// RUN: not layline-opt %S/Inputs/scheduled.lay -p layline-bufferize 2>&1 | FileCheck %s --check-prefix=BUFFERS
+// BUFFERS: scheduled.lay:{{.*}} run layline-ragged first
