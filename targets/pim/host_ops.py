@@ -83,8 +83,9 @@ class HostOps:
     def _is_in_memory(self, value: SSAValue) -> bool:
         owner = viewed(value).owner
         if isinstance(owner, arith.ConstantOp):
+            data = owner.value
             return not (
-                isinstance(owner.value, DenseIntOrFPElementsAttr) and owner.value.is_splat()
+                isinstance(data, DenseIntOrFPElementsAttr) and (not len(data) or data.is_splat())
             )
         if isinstance(owner, tensor.EmptyOp):
             return False

@@ -26,6 +26,9 @@ from layline.transforms.simplify_shapes.polynomials import Shape, Size
 
 View = Callable[[SSAValue, Shape], SSAValue]
 
+_NO_WRAP = 1 << 48
+"""Longer than any dimension."""
+
 
 class Access(NamedTuple):
     """For each dimension of a tensor, the loop that runs along exactly that dimension."""
@@ -141,8 +144,16 @@ class _Split:
                 new += self._counters[loop]
             elif size != 1:
                 shape.append(size)
-                new.append(index.substitute({n: self._flat(n) for n in index.loops}))
+                new.append(self._part_of(size, index))
         return tuple(shape), tuple(new)
+
+    def _part_of(self, size: Size, index: Affine) -> Affine:
+        """A window that loses its unit loops must not become a counter that spans `size`."""
+        new = index.substitute({n: self._flat(n) for n in index.loops})
+        if new.loop is None or index.loop is not None:
+            return new
+        extent = [part for parts in self._factors for part in parts][new.loop]
+        return new % max(1, next(n for n in (extent, size, _NO_WRAP) if isinstance(n, int)))
 
     def _gather(self, gather: Gather, indices: Sequence[Expr], view: View) -> Gather:
         shape: list[Size] = []

@@ -122,6 +122,9 @@ class _Rewriter(Reshaper):
             and isinstance(chosen := self.shapes.meaning(op.cond), bool)
         ):
             new = op.operands[1 if chosen else 2]
+        elif isinstance(op, tensor.ExtractOp):
+            op.operands[0] = self._tensor(op.tensor, op)
+            return
         else:
             self.restore_operands(op)
             return
