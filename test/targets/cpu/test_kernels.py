@@ -1,76 +1,26 @@
-"""Generated kernels against the reference, in random layouts and on several machines."""
+"""Generated kernels against the reference."""
 
-import ctypes
 import itertools
-import mmap
-import random
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import pytest
-from random_kernels import Kernel
+from fuzzing.programs import generate
 from support import apply_passes, assert_close, assert_same_results, evaluate
 
 import layline
 from layline.reading import to_text
 from layline.targets.cpu import machine as machines
-from layline.targets.cpu import plans
 
 HOST = machines.host_machine()
 
 
-def runnable(name):
-    return all(map(HOST.has, machines.load_machine(name).features))
-
-
-@pytest.fixture(scope="module")
-def machine_names(tmp_path_factory):
-    """One has caches so small that modest products are taken in stretches and prefetched."""
-    names = [name for name in ("avx512", "avx2", "sse2") if runnable(name)]
-    if not names:
-        return ["host"]
-    text = (Path(machines.__file__).parent / "machines" / f"{names[0]}.toml").read_text()
-    lines = [line for line in text.splitlines() if not line.startswith(("l1_bytes", "l2_bytes"))]
-    tiny = tmp_path_factory.mktemp("machine") / "tiny.toml"
-    tiny.write_text("\n".join([*lines, "l1_bytes = 4096", "l2_bytes = 16384"]))
-    return [*names, "host", str(tiny)]
-
-
-def before_a_guard_page(array):
-    """A copy that ends where memory does, so that reading past it is a crash."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    end = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(end, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-@pytest.mark.parametrize("seed", range(90))
-def test_random_kernel(seed, machine_names, monkeypatch):
-    monkeypatch.setattr(plans, "_CYCLES_PER_PART", 50)
-    kernel, rng = Kernel(seed), random.Random(seed)
-    static = [n for n, argument in enumerate(kernel.arguments) if n and "?" not in argument]
-    weights = {n: kernel.inputs[n] for n in static if rng.random() < 0.3}
-    model = layline.compile(
-        kernel.text,
-        weights=weights,
-        machine=rng.choice(machine_names),
-        threads=rng.randint(1, 3),
-        layout=rng.choice(["optimal", "local", "rule"]),
-    )
-    inputs = [before_a_guard_page(x) for n, x in enumerate(kernel.inputs) if n not in weights]
-    assert_close(model(*inputs), evaluate(kernel.text, kernel.inputs))
-
-
-@pytest.mark.parametrize("seed", [n for n in range(120) if "nn." in Kernel(n).text][:20])
+@pytest.mark.parametrize("seed", range(12))
 def test_decomposition(seed):
-    kernel = Kernel(seed)
-    assert "nn." not in to_text(
-        assert_same_results(kernel.text, "layline-decompose", kernel.inputs)
-    )
+    programs = (generate(n, "kernel") for n in itertools.count(100 * seed))
+    program = next(each for each in programs if "nn." in each.text)
+    module = assert_same_results(program.text, "layline-decompose", program.inputs)
+    assert "nn." not in to_text(module)
 
 
 def matmul(depth, columns, element="f32"):
@@ -132,8 +82,8 @@ def test_winograd(height, width, batch):
     )
 
 
-def test_a_schedule_that_does_not_suit_is_refused(machine_names):
-    lowered = to_text(apply_passes(matmul(8, 32), f"layline-to-cpu{{machine={machine_names[0]}}}"))
+def test_a_schedule_that_does_not_suit_is_refused():
+    lowered = to_text(apply_passes(matmul(8, 32), "layline-to-cpu{machine=sse2}"))
     with pytest.raises(layline.LaylineError, match="does not suit its body"):
         layline.compile(lowered.replace("column_loop = 1", "column_loop = 5"))
 

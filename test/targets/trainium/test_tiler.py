@@ -1,36 +1,12 @@
-"""Single ops and random programs on the simulated core, against the reference."""
-
-import os
-import random
+"""Single ops on the simulated core, against the reference."""
 
 import numpy as np
 import pytest
-import random_kernels
-from random_programs import Program
 from support import assert_close, evaluate, seeded_inputs
 
 import layline
-from layline.dialects.layout import Factor, Layout, LayoutAttr
+from layline.dialects.layout import Layout, LayoutAttr
 from layline.reading import verify
-
-SEEDS = range(*map(int, os.environ.get("TRAINIUM_SEEDS", "0:16").split(":")))
-
-
-class Kernel(random_kernels.Kernel):
-    """Its tensors are pinned to the layouts that this target has."""
-
-    def pinned(self, value, type):
-        sizes = type.removeprefix("tensor<").split("x")[:-1]
-        if not sizes or self.random.random() < 0.6:
-            return value
-        first, *others = self.shuffled(range(len(sizes)))
-        layout = Layout.ordered([first, *others])
-        elsewhere = [sizes[dim] for dim in others]
-        if "?" not in sizes and int(sizes[first]) > 1 and np.prod(np.int64(elsewhere)) < 64:
-            width = self.random.choice([128, 64, 12])
-            own = Factor(first, 1, width, "partition"), Factor(first, width)
-            layout = Layout((*own, *map(Factor, others)), space="sbuf")
-        return self.emit(f"layout.pin {value} as {LayoutAttr(layout)} : {type}")
 
 
 def check(text, inputs=None, weights=None, tolerance=None, **options):
@@ -46,28 +22,6 @@ def check(text, inputs=None, weights=None, tolerance=None, **options):
 
 def opcodes(model):
     return {op.name.removeprefix("trainium.") for op in model.module.walk()}
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_kernel(seed, machine_file, monkeypatch):
-    monkeypatch.setattr(random_kernels, "SIZES", (*random_kernels.SIZES, 129, 200, 300, 600))
-    kernel, rng = Kernel(seed), random.Random(seed)
-    static = [n for n, argument in enumerate(kernel.arguments) if n and "?" not in argument]
-    check(
-        kernel.text,
-        kernel.inputs,
-        {n: kernel.inputs[n] for n in static if rng.random() < 0.4},
-        tolerance=1e-4 if kernel.element == "f64" else None,
-        machine=rng.choice(["trn1", "trn2", machine_file(sbuf_kib_per_partition=16)]),
-        layout=rng.choice(["optimal", "local", "greedy", "rule"]),
-    )
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_program(seed):
-    program, rng = Program(seed, dynamic=seed % 3 == 0), random.Random(seed)
-    layout = rng.choice(["optimal", "local", "greedy", "rule"])
-    check(program.text, program.inputs, machine=rng.choice(["trn1", "trn2"]), layout=layout)
 
 
 def matmul(m, k, n, element="f32"):

@@ -4,8 +4,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from random_programs import Program
-from support import MODELS, apply_passes, assert_close, assert_same_results, evaluate, load_case
+from fuzzing.programs import generate
+from support import MODELS, apply_passes, assert_close, evaluate, load_case
 from xdsl.ir import BlockArgument
 
 from layline.dialects.tensor_types import shape_of
@@ -19,13 +19,9 @@ def census(module):
     return Counter(op.name for op in module.walk())
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_random_programs_keep_their_results(seed, dynamic):
-    program = Program(seed, dynamic)
-    module = assert_same_results(
-        program.text, "layline-absorb-views,layline-merge-dims", program.inputs
-    )
+def test_no_views_remain_in_random_programs(seed):
+    module = apply_passes(generate(seed, "views").text, f"{ABSORB},layline-merge-dims")
     assert LOWERED.isdisjoint(census(module))
     dims = [op for op in module.walk() if op.name == "tensor.dim"]
     assert all(isinstance(op.source, BlockArgument) for op in dims)

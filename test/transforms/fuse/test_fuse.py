@@ -1,10 +1,16 @@
+import random
+
 import numpy as np
 import pytest
+from fuzzing.programs import generate
+from fuzzing.tolerance import Expectation
 from named_tensors import Program, count, kernels, transformed
 from support import MODELS, apply_passes, assert_same_results, evaluate, load_case
 
+import layline
 from layline.errors import LaylineError
 from layline.transforms.fuse.producers import MAX_BODY_SIZE
+from layline.transforms.symbols import find_entry
 
 FUSE = "layline-fuse"
 VIEWS = ["layline-generalize", "layline-simplify-shapes", "layline-absorb-views"]
@@ -154,52 +160,15 @@ def test_a_concatenation_with_another_user_is_stored(program):
     assert (kernels(function), count(function, "math.exp")) == ([GENERIC] * 3, 1)
 
 
-def random_op(program, tensors):
-    choose = program.random.choice
-    a, b = choose(tensors[-3:]), choose(tensors)
-    dim = choose(a.dims or "i")
-    static = program.dynamic == "" and dim in a.dims
-    return choose(
-        [
-            lambda: a + b,
-            lambda: (a * b).apply("math.tanh"),
-            lambda: a - program.constant(choose("jk")) * choose([1.0, 0.5]),
-            lambda: (a * program.constant("k") + 1.0) / 3.0,
-            lambda: -a,
-            lambda: sigmoid(a),
-            lambda: a.checked(1e9),
-            lambda: a.compare("ogt", b).select(a, b),
-            lambda: a.cast("extf", "f64").cast("truncf", "f32"),
-            lambda: a.named(a.dims.translate(str.maketrans("jk", "kj"))),
-            lambda: a + program.fill("jk", 2.0),
-            lambda: a.mean(dim),
-            lambda: program.contract(a, b, dim).apply("math.tanh"),
-            lambda: program.contract(a, program.constant("jk"), "k"),
-            lambda: (e := a.apply("math.tanh").apply("math.exp")) / e.reduce(dim),
-            lambda: a * ((a * a).mean(dim) + 0.1).apply("math.rsqrt"),
-            lambda: (
-                program.concat([a.slice(dim, "h", 2), a.slice(dim, "h", 1)], "h", dim)
-                if static
-                else a
-            ),
-            lambda: a.gather(*(program.iota(d) for d in a.dims)) if a.dims else a,
-        ]
-    )()
-
-
-def random_program(seed):
-    program = Program(seed, "i" * (seed % 4 == 0), i=4, j=4, k=4, h=2)
-    tensors = [program.input("ij"), program.input("k"), program.constant("jk")]
-    for _ in range(12):
-        tensors.append(random_op(program, tensors))
-    return program, [tensors[-1], program.random.choice(tensors)]
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_random_programs(seed):
-    program, results = random_program(seed)
-    passes = [*VIEWS, *program.shuffled(EVERYTHING[len(VIEWS) :])] if seed % 2 else EVERYTHING
-    transformed(program, results, passes)
+@pytest.mark.parametrize("seed", range(12))
+def test_the_order_of_passes_does_not_matter(seed):
+    program, later = generate(seed, "mixed"), EVERYTHING[len(VIEWS) :]
+    passes = [*VIEWS, *random.Random(seed).sample(later, len(later))]
+    original = layline.parse(program.text)
+    module = apply_passes(original, passes)
+    expectation = Expectation(find_entry(original, None), program.inputs)
+    assert expectation.mismatch(evaluate(module, program.inputs)) is None
+    assert apply_passes(module, passes[-1]).is_structurally_equivalent(module), "not idempotent"
 
 
 @pytest.mark.parametrize(

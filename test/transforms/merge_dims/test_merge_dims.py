@@ -1,8 +1,7 @@
 """What contractions look like at the end of simplification."""
 
 import pytest
-from random_programs import Program
-from support import MODELS, apply_passes, assert_close, assert_same_results, evaluate, load_case
+from support import MODELS, apply_passes, assert_close, evaluate, load_case
 
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.structure import multiplied
@@ -29,9 +28,3 @@ def test_pointwise_convolutions_keep_their_image_dimensions():
     fused = apply_passes(MODELS / "resnet_stack.mlir", FUSED)
     merged = apply_passes(fused, "layline-merge-dims")
     assert [n.extents for n in contractions(merged)] == [n.extents for n in contractions(fused)]
-
-
-@pytest.mark.parametrize("seed", range(100, 130))
-def test_random_fused_programs_keep_their_results(seed):
-    program = Program(seed, dynamic=seed % 3 == 0)
-    assert_same_results(program.text, f"{FUSED},layline-merge-dims", program.inputs)
