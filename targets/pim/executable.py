@@ -19,6 +19,7 @@ from layline.dialects.shapes import format_shape
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
 from layline.targets.common.stored import logical_signature
+from layline.targets.common.weights import copy_stored_weights
 from layline.targets.pim.banks import Banks, Extent
 from layline.targets.pim.estimates import Task, merge_cost
 from layline.targets.pim.host import (
@@ -244,6 +245,8 @@ class PimExecutable(Executable):
             static_kind(launch, machine)
         require_support(function)
         _place_residents(function, machine)
+        for op in _needed_for_timing(function) if options.timing_only else [function]:
+            copy_stored_weights(op)
         self._statistics: dict[str, float] = {}
 
     def _call(self, arguments: Sequence[Any], timing_only: bool) -> tuple[_Call, list[np.ndarray]]:
