@@ -26,6 +26,7 @@ from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.scalar_regions import constant_op, scalar_expr
 from layline.transforms.evaluator.numbers import to_float
 from layline.transforms.functions import open_functions
+from layline.transforms.ragged.regions import compute_ops, ops_in
 
 PRECISIONS = {"f32": f32, "bf16": bf16}
 _VIEWS = (tensor.CollapseShapeOp, tensor.ExpandShapeOp, ragged.SliceOp)
@@ -160,11 +161,11 @@ class _Narrower:
             dtype = dtype_of(self._element)
             rounded = Weight.lazy(weight.shape, dtype, lambda: to_float(weight.array(), dtype))
             return builder.insert(make_constant(rounded, self._type(value))).result
-        if isinstance(owner, nn.AttentionOp) and value in self._only_for_products:
-            parts = owner.operands, owner.indexing_maps.data, owner.body.clone(), self._type(value)
-            narrow = builder.insert(nn.AttentionOp(*parts, owner.zero_masked is not None))
-            narrow.location = owner.location
-            return narrow.result
+        if is_op and value in self._only_for_products and _attention_results(owner):
+            narrow = builder.insert(owner.clone())
+            for result in _attention_results(narrow):
+                Rewriter.replace_value_with_new_type(result, self._type(result))
+            return narrow.results[0]
         extents = extents_of(value)
         element = converted(Read(value, loop_indices(range(len(extents)))), self._element)
         location = next(iter(value.uses)).operation.location
@@ -188,6 +189,17 @@ class _Narrower:
         )
         copy.location = op.location
         return builder.insert(copy).results[0]
+
+
+def _attention_results(op: Operation) -> list[OpResult]:
+    """What must change type for `op` to be attention that rounds as it stores. It may be a map."""
+    if isinstance(op, nn.AttentionOp):
+        return [op.result]
+    if isinstance(op, ragged.MapOp) and len(op.outputs) == 1:
+        match compute_ops(op.body.block), ops_in(op.body.block, ragged.StoreOp):
+            case [nn.AttentionOp() as inner], [store] if store.value is inner.result:
+                return [inner.result, *op.outputs]
+    return []
 
 
 def _fill_of(op: Operation) -> Constant | None:

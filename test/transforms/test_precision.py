@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 from support import MODELS, assert_same_results, load_case
 
+import layline
 from layline.dialects import nn
 from layline.transforms.pipelines import SimplifyPipeline
 
@@ -14,3 +16,13 @@ def test_rounded_operands_stay_near(name):
     for op in module.walk():
         if isinstance(op, nn.AttentionOp):
             assert all(str(each.type).endswith("bf16>") for each in op.operands[:3])
+
+
+def test_attention_over_packed_tokens_rounds_as_it_stores():
+    inputs, (hidden, _) = load_case("bert_dynamic.1")
+    model = layline.compile(MODELS / "bert_dynamic.mlir", mask=1, precision="bf16")
+    attentions = [op for op in model.module.walk() if isinstance(op, nn.AttentionOp)]
+    assert attentions
+    assert all(str(op.result.type.element_type) == "bf16" for op in attentions)
+    real = inputs[1] != 0
+    np.testing.assert_allclose(model(*inputs)[0][real], hidden[real], atol=3e-2 * abs(hidden).max())
