@@ -42,3 +42,29 @@ def test_an_empty_constant_on_the_host_of_a_pim_machine():
       return %r : tensor<f32>
     }"""
     check(text, [()], "pim")
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu", "trainium"])
+def test_any_byte_but_zero_is_true(target):
+    text = """func.func @main(%x: tensor<3xi1>) -> tensor<3xi32> {
+      %r = arith.extui %x : tensor<3xi1> to tensor<3xi32>
+      return %r : tensor<3xi32>
+    }"""
+    assert layline.compile(text, target=target)(np.uint8([0, 2, 255]).view(bool)).tolist() == [
+        0,
+        1,
+        1,
+    ]
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+@pytest.mark.parametrize("stride", ["0", "%stride"])
+def test_a_stride_of_zero_is_refused_unless_there_is_one_element(target, stride):
+    text = f"""func.func @main(%x: tensor<3xf32>, %n: index, %stride: index) -> tensor<?xf32> {{
+      %r = tensor.extract_slice %x[1] [%n] [{stride}] : tensor<3xf32> to tensor<?xf32>
+      return %r : tensor<?xf32>
+    }}"""
+    model, x = layline.compile(text, target=target), np.float32([4, 5, 6])
+    assert model(x, 1, 0).tolist() == [5]
+    with pytest.raises(layline.LaylineError, match="stride"):
+        model(x, 2, 0)

@@ -20,7 +20,8 @@ def signed(x: np.ndarray) -> np.ndarray:
 
 
 def unsigned(x: np.ndarray) -> np.ndarray:
-    return x.view(f"u{x.dtype.itemsize}")
+    # A boolean is true whatever its non-zero byte.
+    return x.astype(np.uint8) if x.dtype.kind == "b" else x.view(f"u{x.dtype.itemsize}")
 
 
 def wrap(x: np.ndarray, dtype: np.dtype) -> np.ndarray:

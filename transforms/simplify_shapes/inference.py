@@ -304,10 +304,14 @@ class Shapes:
                 self.requirements.unless_empty(
                     op, larger, smaller, [] if forward else sizes, reason
                 )
+            emptiness = [*sizes, sizes[axis] - 1]
             if not isinstance(step, int):  # A huge stride could wrap the span back into range.
                 for stretch in (step, -step):
-                    emptiness = [*sizes, sizes[axis] - 1]
                     self.requirements.unless_empty(op, last, stretch, emptiness, reason)
+            if not forward:
+                reason = f"the stride of dimension {axis} must not be 0"
+                length = self.algebra.maximum(step, -step)
+                self.requirements.unless_empty(op, length, 1, emptiness, reason)
         return [sizes[axis] for axis in kept_dimensions(op)]
 
     def _check_element(self, op: Operation, source: SSAValue, indices: Sequence[SSAValue]) -> None:
