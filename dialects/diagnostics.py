@@ -104,10 +104,6 @@ def handling_remarks(handler: RemarkHandler | None) -> Iterator[None]:
         _remark_handler.reset(token)
 
 
-def remarks_enabled() -> bool:
-    return _remark_handler.get() is not None
-
-
 def remark(subject: Operation | SSAValue, message: str) -> None:
     """Explains a decision to a user who asked for remarks."""
     if (handler := _remark_handler.get()) is not None:

@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "transforms": {"dialects", "solvers"},
     "targets": {"dialects", "parser", "solvers", "transforms"},
 }
-OPEN_TO_ALL = {"errors", "files", "interrupts"}
+OPEN_TO_ALL = {"cache", "errors", "files", "interrupts"}
 
 
 def imported_names(source, package):

@@ -4,12 +4,9 @@ Importing numba and reading its own cache takes longer than most searches. So nu
 the object code is kept in the user's cache folder, and later processes load it with llvmlite.
 """
 
-import contextlib
 import ctypes
 import functools
-import hashlib
 import inspect
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -32,24 +29,17 @@ def load(entry: Callable[[Any, int], int], state: type) -> Callable[[int, int], 
     """`entry` as machine code. It takes a table of the addresses of the arrays in a `state`."""
     import llvmlite
     import llvmlite.binding as llvm
-    import platformdirs
+
+    from layline.cache import cached_bytes, key_of, source_digest
 
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(opt=3, jit=True)
 
     name = f"{entry.__module__}.{entry.__name__}"
-    key = hashlib.sha256(f"{name} {llvmlite.__version__} {machine.triple}".encode())
-    for source in sorted(Path(inspect.getfile(entry)).parent.glob("*.py")):
-        key.update(source.read_bytes())
-    cache = os.environ.get("LAYLINE_CACHE_DIR") or platformdirs.user_cache_dir("layline")
-    path = Path(cache, f"allocation-{key.hexdigest()[:32]}.o")
-    code = _read_intact(path)
-    if code is None:
-        code = _compile(entry, state, machine)
-        with contextlib.suppress(OSError):  # Without a cache, the next process compiles again.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(code + hashlib.sha256(code).digest())
+    sources = source_digest(Path(inspect.getfile(entry)).parent)
+    key = key_of(name, llvmlite.__version__, machine.triple, sources)
+    code = cached_bytes(key, lambda: _compile(entry, state, machine))
 
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
@@ -57,16 +47,6 @@ def load(entry: Callable[[Any, int], int], state: type) -> Callable[[int, int], 
     _engines.append(engine)
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
     return signature(engine.get_function_address(_SYMBOL))
-
-
-def _read_intact(path: Path) -> bytes | None:
-    """The cached code, unless it is missing, damaged or still being written."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    code, digest = content[:-32], content[-32:]
-    return code if hashlib.sha256(code).digest() == digest else None
 
 
 def _compile(entry: Callable[[Any, int], int], state: Any, machine: Any) -> bytes:

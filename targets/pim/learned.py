@@ -3,9 +3,6 @@
 It starts from the analytic prediction, and learns the ratio of the simulated time to that.
 """
 
-import contextlib
-import hashlib
-import os
 import random
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -15,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 
+from layline.cache import cached_bytes, key_of, source_digest
 from layline.errors import LaylineError
-from layline.files import replacing
 from layline.targets.pim import estimates
 from layline.targets.pim.drafts import pruned_plans, supports
 from layline.targets.pim.estimates import Task
@@ -107,19 +103,10 @@ def _train(machine: Machine) -> Any:
 def _model(machine: Machine) -> Any:
     """Kept in the user's cache folder as JSON, under a key of all that it depends on."""
     xgboost = _xgboost()
-    key = hashlib.sha256(f"{xgboost.__version__} {machine!r} {TRAINING_KERNELS}".encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        key.update(source.read_bytes())
-    folder = os.environ.get("LAYLINE_CACHE_DIR") or platformdirs.user_cache_dir("layline")
-    path = Path(folder, f"pim-predictor-{key.hexdigest()[:32]}.json")
-    with contextlib.suppress(OSError, xgboost.core.XGBoostError):
-        return xgboost.Booster({"nthread": 1}, model_file=bytearray(path.read_bytes()))
-    model = _train(machine)
-    with contextlib.suppress(OSError, LaylineError):  # Without a cache, it is trained again.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            scratch.write_bytes(model.save_raw("json"))
-    return model
+    sources = source_digest(Path(__file__).parent)
+    key = key_of(xgboost.__version__, repr(machine), str(TRAINING_KERNELS), sources)
+    text = cached_bytes(key, lambda: bytes(_train(machine).save_raw("json")))
+    return xgboost.Booster({"nthread": 1}, model_file=bytearray(text))
 
 
 def predict(task: Task, options: Sequence[Sequence[Tiling]]) -> list[float]:

@@ -33,7 +33,7 @@ COMMUTATIVE = frozenset(
     f"arith.{name}"
     for name in ("addf", "mulf", "maximumf", "minimumf", "addi", "muli", "andi", "ori", "xori")
 )
-"""How the names of the ops end that fail on a zero divisor."""
+
 # A last-place error in the argument of these stays a rounding error. In `floor(i / 41.0)` it does
 # not, so other divisions by a constant are kept unless the reciprocal is exact.
 _SMOOTH = ("math.erf", "math.erfc", "math.exp", "math.tanh")

@@ -241,8 +241,3 @@ def test_cached_machine_code_needs_no_numba():
     modules = modules_after("allocate(Problem(buffers, 400), 'telamalloc')")
     assert "llvmlite" in modules
     assert "numba" not in modules
-
-
-def test_damaged_machine_code_is_not_loaded(tmp_path):
-    (tmp_path / "code").write_bytes(b"\x7fELF" + bytes(100))
-    assert native._read_intact(tmp_path / "code") is None
