@@ -17,6 +17,7 @@ MAY_IMPORT = {
     "targets": {"dialects", "parser", "solvers", "transforms"},
 }
 OPEN_TO_ALL = {"cache", "errors", "files", "interrupts"}
+SHARED_BY_PASSES = {"arguments", "compute", "evaluator", "functions", "symbols", "target"}
 
 
 def imported_names(source, package):
@@ -37,6 +38,8 @@ def is_allowed(path, name):
         return not (folder == "solvers" and top == "xdsl")
     if rest[:1] == ["targets"] and folder == "targets":
         return rest[1:2] in ([], ["common"], [path.parts[1]])
+    if rest[:1] == ["transforms"] == [folder] and Path(path.parts[1]).stem in SHARED_BY_PASSES:
+        return set(rest[1:2]) <= SHARED_BY_PASSES
     return bool(rest) and rest[0] in {folder, *MAY_IMPORT[folder], *OPEN_TO_ALL}
 
 
@@ -61,6 +64,7 @@ def test_folder_keeps_to_its_layer(folder):
         ("dialects/a.py", "def f():\n  from ..solvers.layout import dp"),
         ("transforms/a.py", "from layline.targets.cpu import target"),
         ("transforms/a.py", "from dialects import nn"),
+        ("transforms/compute/a.py", "from layline.transforms.fuse import FusePass"),
         ("parser/a.py", "import layline"),
         ("targets/cpu/a.py", "from layline.targets.reference import target"),
         ("targets/common/a.py", "from layline.targets import cpu"),

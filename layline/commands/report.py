@@ -8,6 +8,7 @@ import numpy as np
 
 from layline.commands.job import Job
 from layline.dialects.diagnostics import error_at, handling_remarks
+from layline.dialects.shapes import format_shape
 from layline.errors import LaylineError, Location
 from layline.files import place_of, replacing
 from layline.progress import Progress
@@ -17,7 +18,6 @@ from layline.report.dataflow import Node, read_nodes
 from layline.report.strategies import compare_strategies
 from layline.report.times import read_times, repeat
 from layline.transforms.assign_layouts.observing import Assignment, observing
-from layline.transforms.evaluator.interpreter import format_shape
 from layline.transforms.specialize import dynamic_arguments
 from layline.transforms.symbols import find_entry
 from layline.transforms.target import find_target

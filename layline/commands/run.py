@@ -15,9 +15,9 @@ from layline.arrays import write_npz
 from layline.commands.job import Arrays, Job, SavedJob
 from layline.comparison import TOLERANCES, Comparison, compare
 from layline.dialects.element_types import dtype_of, has_dtype
+from layline.dialects.shapes import format_shape
 from layline.errors import LaylineError, Location
 from layline.reading import without_garbage_collection
-from layline.transforms.evaluator.interpreter import format_shape
 from layline.transforms.symbols import find_entry
 from layline.transforms.unpad import zero_padding
 

@@ -28,6 +28,7 @@ from layline.targets.pim.tiling import (
     Product,
     draft_of,
 )
+from layline.transforms.compute.casts import FLOAT_CASTS
 from layline.transforms.compute.expressions import (
     Accumulator,
     Apply,
@@ -46,7 +47,6 @@ Loops = tuple[int, ...]
 SEGMENTED = "pim.segmented"
 """Marks attention whose mask gives each sequence of queries its own run of the keys."""
 
-_CASTS = ("arith.extf", "arith.truncf")
 _COMBINERS = {"arith.addf": "add", "arith.mulf": "mul", "arith.subf": "sub"}
 _LONGEST_CHAIN = 512
 
@@ -169,7 +169,7 @@ def _is_matrix(tensor: SSAValue, indices: Indices) -> bool:
 
 
 def without_casts(expr: Expr) -> Expr:
-    while isinstance(expr, Apply) and expr.name in _CASTS:
+    while isinstance(expr, Apply) and expr.name in FLOAT_CASTS:
         (expr,) = expr.operands
     return expr
 
@@ -245,7 +245,7 @@ def _is_affine_in_score(op: nn.AttentionOp) -> bool:
         if not used or inner.name == "nn.yield":
             continue
         if not (
-            inner.name in (*_CASTS, "arith.addf", "arith.subf", "arith.negf", "arith.select")
+            inner.name in (*FLOAT_CASTS, "arith.addf", "arith.subf", "arith.negf", "arith.select")
             or (inner.name == "arith.mulf" and len(used) == 1)
             or (inner.name == "arith.divf" and used == [0])
         ):

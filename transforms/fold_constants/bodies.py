@@ -21,6 +21,7 @@ from layline.transforms.compute.expressions import (
     walk,
 )
 from layline.transforms.compute.extents import extent_of
+from layline.transforms.compute.identities import simplify
 from layline.transforms.compute.indexing import Affine
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.structure import (
@@ -31,7 +32,6 @@ from layline.transforms.compute.structure import (
     whole_loops,
     without_unit_dimensions,
 )
-from layline.transforms.fold_constants.identities import simplify
 from layline.transforms.fold_constants.tables import affine_fit, is_known, read_of_table, tabulate
 
 

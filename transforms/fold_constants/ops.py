@@ -16,11 +16,11 @@ from layline.errors import LaylineError
 from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.effects import PURE_DIALECTS, can_fail, is_pure
 from layline.transforms.compute.expressions import Constant
+from layline.transforms.compute.identities import constant_from
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.compute.scalar_regions import constant_op, scalar_expr
 from layline.transforms.compute.structure import is_view, only_widens
 from layline.transforms.evaluator import can_evaluate, evaluate_op
-from layline.transforms.fold_constants.identities import constant_from
 from layline.transforms.fold_constants.tables import SMALL, is_uniform
 
 _MAX_OPS = 64  # In one fold: the op, and the fills, broadcasts and so on that it reads.

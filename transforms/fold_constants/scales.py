@@ -15,9 +15,9 @@ from layline.dialects.diagnostics import remark
 from layline.dialects.element_types import dtype_of
 from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import Apply, Expr, Read, apply, walk
+from layline.transforms.compute.identities import simplify
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.structure import inlined, is_permutation, multiplied
-from layline.transforms.fold_constants.identities import simplify
 from layline.transforms.fold_constants.tables import is_known, read_of_table, tabulate
 
 _STEPS = ("arith.addf", "arith.subf", "arith.mulf", "arith.divf")

@@ -21,9 +21,9 @@ from layline.transforms.compute.expressions import (
     walk,
 )
 from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.identities import array_of, compute, constant_from
 from layline.transforms.compute.indexing import Affine, loop_indices
 from layline.transforms.compute.scalar_regions import index_arithmetic
-from layline.transforms.fold_constants.identities import array_of, compute, constant_from
 
 SMALL = 1 << 16
 """A table of this many elements may be made from less; larger ones must replace as much."""

@@ -25,10 +25,10 @@ from layline.transforms.compute.expressions import (
     walk,
 )
 from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.identities import rounded, simplify
 from layline.transforms.compute.indexing import Affine, Indices, plain_loops
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.structure import inlined, is_view, multiplied, whole_loops
-from layline.transforms.fold_constants.identities import rounded, simplify
 
 _TYPES = (f32, bf16, f16)
 _MAX_OPS = 48  # Elementwise ops that are searched, on either side of the softmax.

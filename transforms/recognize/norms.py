@@ -11,8 +11,8 @@ from xdsl.ir import OpResult
 from layline.dialects import nn
 from layline.transforms.compute.expressions import INDEX, Apply, Captured, Constant, Expr
 from layline.transforms.compute.extents import Extent, extent_of_index
+from layline.transforms.compute.identities import rounded
 from layline.transforms.compute.scalar_regions import scalar_expr
-from layline.transforms.fold_constants.identities import rounded
 from layline.transforms.recognize.matches import RowMatch
 from layline.transforms.recognize.terms import Axes, Part, Terms
 

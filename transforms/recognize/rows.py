@@ -13,10 +13,10 @@ from layline.dialects.element_types import has_dtype
 from layline.transforms.compute.casts import converted
 from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import Apply, Expr, Read, apply, loops_used, walk
+from layline.transforms.compute.identities import simplify
 from layline.transforms.compute.indexing import loops_in
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.structure import long_loops, whole_loops
-from layline.transforms.fold_constants.identities import simplify
 from layline.transforms.recognize.matches import RowMatch
 from layline.transforms.recognize.norms import distributed_norms, norms
 from layline.transforms.recognize.softmax import masked_softmaxes, softmaxes

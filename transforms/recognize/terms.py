@@ -22,6 +22,7 @@ from layline.transforms.compute.expressions import (
     rewrite,
 )
 from layline.transforms.compute.extents import Extent
+from layline.transforms.compute.identities import COMMUTATIVE, simplify
 from layline.transforms.compute.indexing import Affine, loops_in
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.structure import (
@@ -30,7 +31,6 @@ from layline.transforms.compute.structure import (
     long_loops,
     without_unit_dimensions,
 )
-from layline.transforms.fold_constants.identities import COMMUTATIVE, simplify
 
 _MAX_SPLITS = 6  # How deep a factor or summand is sought.
 _MAX_COMPARISON_DEPTH = 24

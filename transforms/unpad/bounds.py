@@ -13,7 +13,7 @@ from xdsl.ir import Attribute
 
 from layline.dialects.element_types import has_dtype
 from layline.transforms.compute.expressions import Apply, Constant, Expr, Position, affine_of, walk
-from layline.transforms.fold_constants.identities import array_of, compute, rounded
+from layline.transforms.compute.identities import array_of, compute, rounded
 
 
 class Bounds(NamedTuple):

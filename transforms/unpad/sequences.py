@@ -23,9 +23,9 @@ from layline.transforms.compute.expressions import (
     walk,
 )
 from layline.transforms.compute.extents import extents_of, static_shape
+from layline.transforms.compute.identities import simplify
 from layline.transforms.compute.indexing import Affine, loop_indices, map_of
 from layline.transforms.compute.scalar_regions import index_arithmetic, write_block
-from layline.transforms.fold_constants.identities import simplify
 from layline.transforms.ragged.building import Slices, new_map
 from layline.transforms.unpad.mask import Axes
 from layline.transforms.unpad.sites import Site, index_expressions, product_of

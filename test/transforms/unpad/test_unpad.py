@@ -19,7 +19,7 @@ from layline.transforms.compute.expressions import (
     compare,
     walk,
 )
-from layline.transforms.fold_constants.identities import array_of, compute
+from layline.transforms.compute.identities import array_of, compute
 from layline.transforms.unpad import UnpadPass, bounds
 
 BERT = MODELS / "bert_dynamic.mlir"
