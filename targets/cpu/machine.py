@@ -45,6 +45,11 @@ class Machine:
     def has(self, feature: str) -> bool:
         return feature in self.features
 
+    @property
+    def has_masks(self) -> bool:
+        """Whether masked stores, gathers and scatters are ordinary, quick instructions."""
+        return self.has("avx512f") or self.has("v")
+
     def check_runnable(self) -> None:
         """Refuses a machine whose code would stop this host with an illegal instruction."""
         if cause := why_not_runnable(self.triple, self.features):

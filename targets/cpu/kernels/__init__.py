@@ -108,7 +108,8 @@ def _emit_op(
         product = planner.product(layouts, schedule)
         if product is None or (levels := product.levels()) is None:
             raise _misfit(kernel)
-        if not (planner.triangle or schedule.staged or isinstance(kernel, RaggedOp)):
+        varies = product.placed.formula.static_extent(product.column) is None
+        if not (planner.triangle or varies or schedule.staged or isinstance(kernel, RaggedOp)):
             emit_gemm(frame, product, levels, schedule)
         elif frame.return_if_empty(product.placed.formula):
             return

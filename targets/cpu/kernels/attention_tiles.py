@@ -150,7 +150,7 @@ class Tiles(ABC):
         largest = b.max(largest, before)
         shift = b.where(b.compare("==", largest, -inf), constant(0.0, f32), largest)
         self.keep(self.largest, number, largest)
-        self.keep(self.rescale, number, vector_math.exp(b, b.fsub(before, shift)))
+        self.keep(self.rescale, number, vector_math.exp_flushed(b, b.fsub(before, shift)))
         return shift
 
     def add_weights(self, number: Index, total: Value) -> None:

@@ -129,7 +129,7 @@ class FewQueries(Tiles):
             return scope.reduce_lanes(trip.carried[0], combine)
 
         shift = self.raise_largest(number, fold(b.max, -inf, self.modified))
-        total = fold(b.fadd, 0.0, lambda _, score: vector_math.exp(b, b.fsub(score, shift)))
+        total = fold(b.fadd, 0.0, lambda _, score: vector_math.exp_flushed(b, b.fsub(score, shift)))
         self.add_weights(number, total)
 
     def _accumulate(self, tile: Tile, block: Block) -> None:

@@ -1,16 +1,19 @@
 """The generator for `cpu.loops`: any formula as a vectorised loop nest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from layline.targets.cpu.dialect import LoopSchedule
 from layline.targets.cpu.kernels.frame import Frame
-from layline.targets.cpu.kernels.scope import Lanes, Scope
-from layline.targets.cpu.llvm.builder import Builder, Index
-from layline.targets.cpu.llvm.types import Value, register_type
+from layline.targets.cpu.kernels.scope import Scope
+from layline.targets.cpu.kernels.squares import Squares
+from layline.targets.cpu.llvm.builder import Index
+from layline.targets.cpu.llvm.types import constant
 from layline.targets.cpu.plans.access import Placed
-from layline.targets.cpu.plans.loops import lanes_for, loop_order, native_lanes, transposed_reads
-from layline.transforms.compute.expressions import Expr, Read
+from layline.targets.cpu.plans.loops import lanes_for, loop_order, native_lanes
+from layline.transforms.compute.expressions import INDEX, Constant, Gather, Position, apply
+from layline.transforms.compute.formulas import Formula
+from layline.transforms.compute.indexing import Affine
 from layline.transforms.compute.unrolling import unrolled
 
 _SMALL_BODY = 48  # Expressions; a larger body has parallelism enough in one vector.
@@ -31,12 +34,21 @@ class _Nest:
         self.frame, self.b = frame, frame.b
         self.placed, self.formula = placed, placed.formula
         self.schedule = schedule
+        self.width = 1
+        if (loop := schedule.vector_loop) is not None:
+            waits = any(loop in self.formula.free_loops[fold] for fold in self.formula.folds)
+            small = len(self.formula.expressions) < _SMALL_BODY
+            self.width = lanes_for(placed, loop, 4 if waits else 2 if small else 1)
+            if schedule.tile_loop is not None:
+                self.width = native_lanes(placed, self.formula.accesses)
+        self.spans = {loop: self._span(loop) for loop in self.formula.loops}
 
-    def span(self, loop: int, unit: int = 1) -> tuple[Index, Index]:
-        """The trips that this part makes. It starts at a multiple of `unit`."""
+    def _span(self, loop: int) -> tuple[Index, Index]:
+        """The trips that this part makes. They start at a whole vector."""
         b, size = self.b, self.frame.size(self.formula, loop)
         if loop != self.schedule.parallel_loop:
             return 0, size
+        unit = self.width if loop in (self.schedule.vector_loop, self.schedule.tile_loop) else 1
         start, stop = self.frame.share(b.ceildiv(size, unit))
         return b.min(b.mul(start, unit), size), b.min(b.mul(stop, unit), size)
 
@@ -46,17 +58,24 @@ class _Nest:
         if not loops:
             self.store(scope)
         elif loops[0] == tile_loop and vector_loop is not None:
-            self.squares(scope, vector_loop, loops[0])
+            Squares(scope, vector_loop, loops[0], self.store).emit(self.spans)
         elif loops[0] == vector_loop:
-            waits = any(vector_loop in self.formula.free_loops[f] for f in self.formula.folds)
-            small = len(self.formula.expressions) < _SMALL_BODY
-            width = lanes_for(self.placed, loops[0], 4 if waits else 2 if small else 1)
-            start, stop = self.span(loops[0], width)
+            start, stop = self.spans[loops[0]]
             span = (start, self.b.sub(stop, start))
-            scope.sweep(loops[0], span, width, lambda inner, _: self.enter(inner, loops[1:]))
+            scope.sweep(loops[0], span, self.width, lambda inner, _: self.enter(inner, loops[1:]))
+        elif len(loops) == 1 and (previous := _previous_total(self.formula, loops[0])):
+            self.scan(scope, loops[0], previous)
         else:
-            with self.b.loop(*self.span(loops[0])) as trip:
+            with self.b.loop(*self.spans[loops[0]]) as trip:
                 self.enter(scope.inside({loops[0]: trip.index}), loops[1:])
+
+    def scan(self, scope: Scope, loop: int, previous: Gather) -> None:
+        """The total stays in a register. The first trip does not use it."""
+        unused = scope.spread(constant(0, previous.type))
+        with self.b.loop(*self.spans[loop], 1, [unused]) as trip:
+            inner = scope.inside({loop: trip.index}, known={previous: trip.carried[0]})
+            self.store(inner)
+            trip.carried = [inner.spread(inner.value(self.formula.stores[0].value))]
 
     def store(self, scope: Scope) -> None:
         # Every value comes first, since a result may share its buffer with an input.
@@ -64,57 +83,16 @@ class _Nest:
         for store, value in zip(self.formula.stores, values, strict=True):
             scope.store(store, value)
 
-    def squares(self, scope: Scope, vector_loop: int, tile_loop: int) -> None:
-        """Transposes reads a square at a time, through scratch memory."""
-        b, side = self.b, native_lanes(self.placed, self.formula.accesses)
-        staged = {
-            read: b.scratch(register_type(read.type), side * side)
-            for read in transposed_reads(self.placed, vector_loop, tile_loop)
-        }
 
-        def over(loop: int, body: Callable[[Index, Index | None], None]) -> None:
-            start, stop = self.span(loop, side)
-            size = self.formula.static_extent(loop)
-            with b.loop(start, stop, side) as trip:
-                even = size is not None and size % side == 0
-                body(trip.index, None if even else b.min(b.sub(stop, trip.index), side))
-
-        def square(top: Index, height: Index | None, left: Index, width: Index | None) -> None:
-            for read, scratch in staged.items():
-                rows = [load(read, top, height, left, width, lane) for lane in range(side)]
-                for place, vector in enumerate(transposed(b, rows)):
-                    b.write(scratch, place * side, register_type(read.type), vector)
-            with b.loop(0, side if height is None else height) as row:
-                known: dict[Expr, Value] = {
-                    read: b.read(scratch, b.mul(row.index, side), register_type(read.type), side)
-                    for read, scratch in staged.items()
-                }
-                counters = {tile_loop: b.add(top, row.index), vector_loop: left}
-                self.store(scope.inside(counters, Lanes(vector_loop, side, width), known))
-
-        def load(
-            read: Read,
-            top: Index,
-            height: Index | None,
-            left: Index,
-            width: Index | None,
-            lane: int,
-        ) -> Value:
-            column = b.add(left, lane if width is None else b.min(lane, b.sub(width, 1)))
-            counters = {tile_loop: top, vector_loop: column}
-            return scope.inside(counters, Lanes(tile_loop, side, height)).value(read)
-
-        over(
-            tile_loop,
-            lambda top, height: over(vector_loop, lambda *rest: square(top, height, *rest)),
-        )
-
-
-def transposed(b: Builder, rows: list[Value]) -> list[Value]:
-    """Interleaving the upper half of a square with the lower, log2(side) times, transposes it."""
-    side = len(rows)
-    half = side // 2
-    picks = [[n // 2 + start + side * (n % 2) for n in range(side)] for start in (0, half)]
-    for _ in range(side.bit_length() - 1):
-        rows = [b.shuffle(rows[n], rows[n + half], pick) for n in range(half) for pick in picks]
-    return rows
+def _previous_total(formula: Formula, loop: int) -> Gather | None:
+    """The read of what the last trip of `loop` stored, as a scan has."""
+    if formula.ordered != {loop}:
+        return None
+    store, before = formula.stores[0], Position(Affine.of_loop(loop) + -1)
+    indices = tuple(
+        apply("arith.maxsi", before, Constant(0, INDEX)) if index.loop == loop else Position(index)
+        for index in store.indices
+        if isinstance(index, Affine)
+    )
+    previous = Gather(store.tensor, indices)
+    return previous if previous in formula.free_loops else None

@@ -12,7 +12,6 @@ from xdsl.dialects.builtin import bf16, f32
 
 from layline.targets.cpu.kernels.attention_tiles import Block, Tile, Tiles
 from layline.targets.cpu.kernels.frame import Frame
-from layline.targets.cpu.kernels.loops import transposed
 from layline.targets.cpu.kernels.microkernel import (
     Microkernel,
     Source,
@@ -21,6 +20,7 @@ from layline.targets.cpu.kernels.microkernel import (
     stride_of,
 )
 from layline.targets.cpu.kernels.scope import Lanes, Scope
+from layline.targets.cpu.kernels.squares import transposed
 from layline.targets.cpu.llvm import vector_math
 from layline.targets.cpu.llvm.builder import Index
 from layline.targets.cpu.llvm.types import Value, constant
@@ -162,7 +162,7 @@ class ManyQueries(Tiles):
         b = self.b
         with b.loop(0, block.count, 1, [constant(0.0, f32, self.lanes)]) as key:
             at = self._at(self.weights, key.index, number)
-            weight = vector_math.exp(b, b.fsub(b.read(at, 0, f32, self.lanes), shift))
+            weight = vector_math.exp_flushed(b, b.fsub(b.read(at, 0, f32, self.lanes), shift))
             b.write(at, 0, f32, weight)
             key.carried = [b.fadd(key.carried[0], weight)]
         return key.carried[0]

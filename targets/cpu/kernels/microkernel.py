@@ -15,7 +15,7 @@ from layline.targets.cpu.kernels.scope import Scope
 from layline.targets.cpu.llvm import arithmetic
 from layline.targets.cpu.llvm.builder import Builder, Index
 from layline.targets.cpu.llvm.types import I8, I32, VOID, Value, bits_of, constant, lanes_of
-from layline.targets.cpu.plans.products import Level, Operand, Product
+from layline.targets.cpu.plans.products import CHAINS, Level, Operand, Product
 from layline.transforms.compute.expressions import Apply
 
 Tile = list[list[Value]]
@@ -24,7 +24,6 @@ Tile = list[list[Value]]
 CACHE_LINE = 64
 
 _VECTOR_REGISTER = {"x86_64": "v", "aarch64": "w"}  # As inline assembly names one.
-_CHAINS = 8  # Independent sums that keep the multiply-add units busy.
 _UNROLL = 2
 _SHORT_LOOP = 7  # Up to this many trips are written out.
 
@@ -134,7 +133,7 @@ class Microkernel:
     @property
     def _sets(self) -> int:
         """A small tile takes turns among several sets of sums."""
-        return max(1, min(_CHAINS // (len(self.rows) * len(self.masks)), 4))
+        return max(1, min(CHAINS // (len(self.rows) * len(self.masks)), 4))
 
     def _loop(
         self, loops: Sequence[Steps], rows: Sequence[Source], panel: Source, state: list[Value]

@@ -10,10 +10,10 @@ from xdsl.dialects.builtin import bf16, f32
 
 from layline.targets.cpu.kernels.attention_tiles import Block, Tile
 from layline.targets.cpu.kernels.frame import Frame
-from layline.targets.cpu.kernels.loops import transposed
 from layline.targets.cpu.kernels.many_queries import ManyQueries
 from layline.targets.cpu.kernels.microkernel import Source, Steps, source_at
 from layline.targets.cpu.kernels.scope import Scope
+from layline.targets.cpu.kernels.squares import transposed
 from layline.targets.cpu.llvm import vector_math
 from layline.targets.cpu.llvm.builder import Index
 from layline.targets.cpu.llvm.types import I16, I32, Value, constant

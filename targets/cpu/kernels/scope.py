@@ -9,10 +9,11 @@ from math import inf, prod
 from typing import NamedTuple
 
 from xdsl.dialects import cf, tensor
+from xdsl.dialects.builtin import f32
 from xdsl.ir import Operation
 
 from layline.targets.cpu.kernels.frame import Frame
-from layline.targets.cpu.llvm import arithmetic
+from layline.targets.cpu.llvm import arithmetic, strided, vector_math
 from layline.targets.cpu.llvm.builder import Index
 from layline.targets.cpu.llvm.types import Value, constant, lanes_of
 from layline.targets.cpu.plans.access import Placed
@@ -34,6 +35,7 @@ from layline.transforms.compute.indexing import Affine
 
 _UNROLLED_SIZE = 48  # Expressions: enough for a 3x3 window of multiply-adds.
 _FOLD_REGISTERS = 4  # Independent running values, to hide the latency of combining.
+_LARGEST_STEP = 1 << 32  # Of an index that cannot wrap round within a vector.
 _SUM_BLOCK = 1024  # Terms in one running sum, whose rounding error grows with their number.
 
 
@@ -122,6 +124,8 @@ class Scope:
     def store(self, store: Store, value: Value | None = None) -> None:
         value = self.spread(self.value(store.value) if value is None else value)
         buffer = self.frame.buffers[store.tensor]
+        if self.lanes and (spaced := self._spaced(store)):
+            return strided.write(self.b, *spaced, buffer.element, value, self.lanes.active)
         offset = self.offset(store)
         write = self.b.scatter if lanes_of(self.b.value(offset)) else self.b.write
         write(buffer.pointer, offset, buffer.element, value, self.mask)
@@ -132,6 +136,17 @@ class Scope:
         whole = lanes is not None and not self.placed.is_contiguous(access, lanes.loop, lanes.width)
         indices = [self._index(index, whole) for index in access.indices]
         return self.frame.buffers[access.tensor].offset(indices)
+
+    def _spaced(self, access: Access) -> tuple[Value, Index] | None:
+        """The first lane's address and the stride, if lanes have even gaps between them."""
+        b, lanes, buffer = self.b, self.lanes, self.frame.buffers[access.tensor]
+        if lanes is None or self.placed.is_contiguous(access, lanes.loop, lanes.width):
+            return None
+        if (steps := self.placed.even_steps(access, lanes.loop)) is None:
+            return None
+        first = buffer.offset([self._index(index, False) for index in access.indices])
+        stride = reduce(b.add, (buffer.step(*each) for each in steps.items()))
+        return b.address(buffer.pointer, first, buffer.element), stride
 
     def sweep(
         self,
@@ -228,6 +243,13 @@ class Scope:
                 return self.known[value]
             case Fold():
                 return self._fold(expr)
+            case Apply(
+                "arith.addf",
+                (Constant(1), Apply("math.exp", (power,)))
+                | (Apply("math.exp", (power,)), Constant(1)),
+            ) if expr.type == f32:  # As in a sigmoid.
+                term = vector_math.exp_flushed(self.b, self.known[power])
+                return self.b.fadd(term, 1.0, flags=["contract"])
             case Apply(name, children):
                 operands = [self.known[child] for child in children]
                 if name in arithmetic.DIVISIONS and not (
@@ -235,7 +257,9 @@ class Scope:
                 ):
                     nonzero = self.b.compare("!=", operands[1], 0)
                     self._require(nonzero, lambda op: op.name == name, "integer division by zero")
-                if any(map(lanes_of, operands)):
+                # LLVM would turn a scatter's select, on a mask, into a slow masked store.
+                branches = name == "arith.select" and bool(self.placed.formula.ordered)
+                if any(map(lanes_of, operands)) and not branches:
                     operands = [self.spread(operand) for operand in operands]
                 return self._apply(expr, operands)
         raise AssertionError(f"{type(expr).__name__} is bound by its fold")
@@ -258,16 +282,30 @@ class Scope:
         if isinstance(access, Gather):
             for index, size in zip(access.indices, buffer.shape, strict=True):
                 self._require(
-                    b.compare("<", self.known[index], size, unsigned=True),
+                    self._is_below(index, size),
                     lambda op: isinstance(op, tensor.ExtractOp) and op.location == access.location,
                     "tensor.extract index is out of range",
                 )
+        if self.lanes and (spaced := self._spaced(access)):
+            return strided.read(b, *spaced, buffer.element, self.lanes.width, self.lanes.active)
         offset = self.offset(access)
         if lanes_of(b.value(offset)):
             return b.gather(buffer.pointer, offset, buffer.element, self.mask)
         if self.lanes and self.placed.is_contiguous(access, self.lanes.loop, self.lanes.width):
             return b.read(buffer.pointer, offset, buffer.element, self.lanes.width, self.mask)
         return b.read(buffer.pointer, offset, buffer.element)
+
+    def _is_below(self, index: Expr, size: Index) -> Index:
+        """Whether an index is in range. One that moves evenly need only be so at both ends."""
+        b, lanes = self.b, self.lanes
+        step = lanes and self.placed.step(index, lanes.loop)
+        if not lanes or not step or abs(step) > _LARGEST_STEP:
+            return b.compare("<", self.known[index], size, unsigned=True)
+        count = lanes.width if lanes.active is None else b.min(lanes.active, lanes.width)
+        first = b.value(self._index(index, False))
+        ends = first, b.add(first, b.mul(b.sub(count, 1), step))
+        inside = b.and_(*(b.compare("<", end, size, unsigned=True) for end in ends))
+        return b.or_(inside, b.value(b.compare("<=", count, 0)))
 
     def _fold(self, fold: Fold) -> Value:
         placed, varies = self.placed, self._varies(fold)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias, cast
 
 from llvmlite import ir
@@ -182,8 +183,35 @@ class Builder(ValueBuilder):
         elif lanes is None:
             with self.when(mask):
                 self.store(raw, address, align=bytes_of(element))
+        elif mask in self.counts and lanes.bit_count() == 1 and not self.machine.has_masks:
+            self._store_first(raw, address, element, self.counts[mask])
         else:
             self._masked("store", [raw, address, self.splat(mask, lanes)], element)
+
+    def _store_first(self, raw: Value, address: Value, element: Element, count: Index) -> None:
+        """One plain store for each bit of `count`. AMD's masked store takes a dozen cycles."""
+        lanes = lanes_of(raw) or 1
+
+        def store_half(rest: Value, at: Value, size: int) -> list[Value]:
+            self.store(self.shuffle(rest, rest, range(size)), at, align=bytes_of(element))
+            return [
+                self.shuffle(rest, rest, range(size, 2 * size)),
+                self.address(at, size, element),
+            ]
+
+        def skip_half(rest: Value, at: Value, size: int) -> list[Value]:
+            return [self.shuffle(rest, rest, range(size)), at]
+
+        def pieces() -> None:
+            state, size = [raw, address], lanes
+            while size := size // 2:
+                arms = (partial(arm, *state, size) for arm in (store_half, skip_half))
+                state = self.choose(self.compare("!=", self.and_(count, size), 0), *arms)
+
+        def whole() -> None:
+            self.store(raw, address, align=bytes_of(element))
+
+        self.choose(self.compare("==", count, lanes), whole, pieces)
 
     def gather(
         self, pointer: Value, offsets: Value, element: Element, mask: Value | None = None

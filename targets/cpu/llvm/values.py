@@ -67,6 +67,8 @@ class ValueBuilder(ir.IRBuilder):
     def __init__(self, block: ir.Block, machine: Machine) -> None:
         super().__init__(block)
         self.machine = machine
+        self.counts: dict[Value, Index] = {}
+        """How many lanes each mask from `first_lanes` holds."""
 
     @classmethod
     def define(
@@ -184,10 +186,13 @@ class ValueBuilder(ir.IRBuilder):
 
     def first_lanes(self, count: Index, lanes: int) -> Value:
         """The mask of lanes below `count`, which may be negative or beyond `lanes`."""
+        clamped = self.max(self.min(count, lanes), 0)
         if isinstance(count, int):
-            return ir.VectorType(I1, lanes)([int(lane < count) for lane in range(lanes)])
-        count = self.resize(self.max(self.min(count, lanes), 0), I32)
-        return self.compare("<", self.lane_numbers(lanes, I32), count)
+            mask = ir.VectorType(I1, lanes)([int(lane < count) for lane in range(lanes)])
+        else:
+            mask = self.compare("<", self.lane_numbers(lanes, I32), self.resize(clamped, I32))
+        self.counts[mask] = clamped
+        return mask
 
     def any_lane(self, mask: Value) -> Value:
         return (

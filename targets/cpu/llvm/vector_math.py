@@ -46,8 +46,9 @@ _HALF_PI_HIGH = round(math.pi * 2**31) / 2**32
 _HALF_PI_LOW = (math.pi / 2 - _HALF_PI_HIGH) + math.cos(math.pi / 2)
 _LARGEST_REDUCED_ANGLE = 2.0**20
 
-_ROUNDER = 1.5 * 2**23
-"""Adding this rounds a small f32 to an integer, which is left in the low bits."""
+_BIAS = 127
+_ROUNDER = 1.5 * 2**23 + 2 * _BIAS
+"""Adding this rounds a small f32 to an integer, left in the low bits with two exponents' bias."""
 
 
 def call(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
@@ -58,11 +59,26 @@ def call(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
 
 
 def exp(b: Builder, x: Value) -> Value:
-    x = _clamp(b, x, -110.0, 90.0)
-    shifted = b.fmuladd(x, 1 / _LN2, _ROUNDER)
-    whole = b.fsub(shifted, _ROUNDER)
-    rest = b.fmuladd(whole, _LN2_HIGH - _LN2, b.fmuladd(whole, -_LN2_HIGH, x))
+    rest, whole, shifted = _reduced(b, _clamp(b, x, -110.0, 90.0), _ROUNDER)
     return _scale(b, _polynomial(b, rest, _EXP), whole, shifted)
+
+
+def exp_flushed(b: Builder, x: Value) -> Value:
+    """A quicker `exp` for terms of a sum that reaches 1. It may give 0 for a result below 2e-38."""
+    if _has_scalef(b, x):
+        return exp(b, x)
+    # Half the power of two is always in range, and its lowest exponent makes it zero.
+    rest, _, shifted = _reduced(b, _clamp(b, x, -87.5, 89.0), _ROUNDER - _BIAS - 1)
+    half_power = b.cast("bitcast", b.shl(b.cast("bitcast", shifted, I32), 23), F32)
+    doubled = _polynomial(b, rest, [2 * each for each in _EXP])
+    return b.fmul(doubled, half_power, flags=["contract"])
+
+
+def _reduced(b: Builder, x: Value, rounder: float) -> tuple[Value, Value, Value]:
+    """`(rest, whole, whole + rounder)` such that `x = whole * ln(2) + rest`."""
+    shifted = b.fmuladd(x, 1 / _LN2, rounder)
+    whole = b.fsub(shifted, rounder)
+    return b.fmuladd(whole, _LN2_HIGH - _LN2, b.fmuladd(whole, -_LN2_HIGH, x)), whole, shifted
 
 
 def exp2(b: Builder, x: Value) -> Value:
@@ -204,16 +220,20 @@ def _saturating(
 
 def _scale(b: Builder, x: Value, whole: Value, shifted: Value) -> Value:
     """`x * 2**whole`, where `shifted` is `whole + _ROUNDER`."""
-    if b.machine.has("avx512f") and lanes_of(x) == 16:
+    if _has_scalef(b, x):
         current_rounding = I32(4)
         operands = [x, whole, x, I16(-1), current_rounding]
         return b.intrinsic("x86.avx512.mask.scalef.ps.512", operands, overloads=[])
     # Two factors, because the power itself may be out of range when the product is not.
     bits = b.cast("bitcast", shifted, I32)
-    half = b.lshr(bits, 1)
-    for part in (half, b.sub(bits, half)):
-        x = b.fmul(x, b.cast("bitcast", b.shl(b.add(part, 127), 23), F32))
+    half = b.shl(b.lshr(bits, 1), 23)
+    for factor in (half, b.sub(b.shl(bits, 23), half)):
+        x = b.fmul(x, b.cast("bitcast", factor, F32))
     return x
+
+
+def _has_scalef(b: Builder, x: Value) -> bool:
+    return b.machine.has("avx512f") and lanes_of(x) == 16
 
 
 def _split(b: Builder, x: Value) -> tuple[Value, Value]:

@@ -91,6 +91,25 @@ class Placed:
             and all(atom == loop or step % lanes == 0 for atom, step in index.terms)
         )
 
+    def even_steps(self, access: Access, loop: int) -> dict[int, int] | None:
+        """The step of each dimension that moves with `loop`, if its trips lie evenly apart."""
+        steps: dict[int, int] = {}
+        for dim, index in enumerate(access.indices):
+            if (step := self.step(index, loop)) != 0:
+                if step is None or len(self.layouts[access.tensor].digits(dim)) > 1:
+                    return None
+                steps[dim] = step
+        return steps or None
+
+    def stride(self, access: Access, loop: int) -> int | None:
+        """How many elements apart the trips of `loop` lie, if that is a constant."""
+        layout, total = self.layouts[access.tensor], 0
+        for dim, step in (self.even_steps(access, loop) or {}).items():
+            if not (unit := static_stride(layout, shape_of(access.tensor), *layout.digits(dim))):
+                return None
+            total += step * unit
+        return total or None
+
     def distance(self, access: Access, loop: int, trips: int = 1) -> float:
         """Roughly how many elements the access moves in so many trips of `loop`."""
         layout = self.layouts[access.tensor]

@@ -6,6 +6,7 @@ from math import inf, prod
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import Layout
 from layline.targets.cpu.dialect import LoopSchedule
+from layline.targets.cpu.llvm.strided import SHUFFLED_STRIDES
 from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans.access import Placed, bandwidth
 from layline.transforms.compute.expressions import Apply, Expr, Gather, Read
@@ -30,6 +31,8 @@ IDENTITIES: dict[str, float | None] = {
 
 _LATENCY = 4  # Cycles before a fold can use its running value again.
 _GATHER_CYCLES = 2.5  # For each lane.
+_LANE_CYCLES = 1.25  # To load or store a lane by itself.
+_SHUFFLE_CYCLES = 1.25  # For each vector that lanes are picked from.
 _SLOW_OPS = {"arith.divf": 4.0, "math.sqrt": 5.0, "math.rsqrt": 9.0}
 _LIBRARY_CYCLES = 8.0  # exp, erf and the like.
 _TRANSPOSE_CYCLES = 4.0  # For each vector.
@@ -186,8 +189,9 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
             return runs(loops | set(item.loops)) * _LATENCY / chains + runs(loops) * across
         if isinstance(item, Read | Gather | Store):
             lane_loop = next((loop for loop in loops if loop in spread), None)
-            if item in staged:
-                return runs(loops) * _TRANSPOSE_CYCLES
+            if item in staged and tile_loop is not None:  # A part of a square costs the whole.
+                height = max(1, placed.size(tile_loop))
+                return runs(loops) * _TRANSPOSE_CYCLES * (height + -height % native) / height
             return runs(loops) * access_cycles(placed, item, lane_loop, native)
         return runs(loops) * operation_cycles(item)
 
@@ -203,7 +207,14 @@ def access_cycles(placed: Placed, access: Access, loop: int | None, lanes: int) 
     """For one vector along `loop`, or one scalar."""
     if loop is None or placed.is_contiguous(access, loop, lanes):
         return 1.0 if isinstance(access, Store) else 0.5
-    return _GATHER_CYCLES * min(lanes, max(placed.size(loop), lanes // 2))
+    stride, is_store = placed.stride(access, loop), isinstance(access, Store)
+    if stride and stride in SHUFFLED_STRIDES and not is_store and placed.size(loop) >= lanes:
+        return abs(stride) * _SHUFFLE_CYCLES
+    # Stores that each open a cache line of their own are slow however they are made.
+    is_dense = not is_store or placed.distance(access, loop) <= lanes
+    by_lane = is_dense and not placed.machine.has_masks and placed.even_steps(access, loop)
+    count = min(lanes, max(placed.size(loop), lanes // 2))
+    return count * (_LANE_CYCLES if by_lane else _GATHER_CYCLES)
 
 
 def operation_cycles(expr: Expr) -> float:

@@ -26,6 +26,9 @@ from layline.transforms.compute.indexing import loops_in
 BLOCK_TILES = 43
 """Row tiles that share one pass over the vector operand."""
 
+CHAINS = 8
+"""Independent sums that keep the multiply-add units busy."""
+
 _SUMS = {"arith.addf": "arith.mulf", "arith.addi": "arith.muli"}
 _LATENCY = 4  # Of a multiply-add.
 _LOADS_PER_CYCLE = 2
@@ -185,7 +188,7 @@ class Product:
         return max(
             (rows * vectors + casts * (self.pair_loop is None)) / machine.fma_units,
             (rows + vectors) / _LOADS_PER_CYCLE,
-            _LATENCY / 2,
+            _chain_cycles(rows * vectors),
             loaded / bandwidth,
         ) * (1 + 0.02 / rows + 0.05 / vectors)  # Loads are not quite free; broadcasts least so.
 
@@ -223,6 +226,11 @@ class Product:
                 penalty += 0.03 if spread <= machine.l1_bytes else 0.2
                 penalty += 0.3 if spread > 2 * machine.l2_bytes else 0.0
         return penalty
+
+
+def _chain_cycles(sums: float) -> float:
+    """A trip waits for the last one's sums, with some slack. A small tile alternates sets."""
+    return _LATENCY / 2 if 2 * sums <= CHAINS else _LATENCY * 1.15
 
 
 def products(placed: Placed) -> Iterator[Product]:
