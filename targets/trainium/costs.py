@@ -29,6 +29,7 @@ from layline.targets.trainium.kernels import (
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import SBUF
 from layline.targets.trainium.rules import PARTITIONS
+from layline.targets.trainium.tiler.normalize import gather_indices
 from layline.targets.trainium.tiler.views import (
     is_supported,
     new_buffer,
@@ -36,7 +37,9 @@ from layline.targets.trainium.tiler.views import (
     partition_factor,
 )
 from layline.transforms.arguments.typical_sizes import TypicalSizes
-from layline.transforms.compute.expressions import Read, walk
+from layline.transforms.compute.expressions import Expr, Gather, Read, walk
+from layline.transforms.compute.formulas import Formula
+from layline.transforms.compute.indexing import Affine
 from layline.transforms.compute.inlining import COMPUTE_OPS
 from layline.transforms.compute.kernels import tied_inits, updated_operand
 from layline.transforms.target.layout_costs import Candidate, Domains, LayoutCosts, Offer
@@ -110,13 +113,17 @@ class _Offer(Offer):
         for preference in sorted(self.kernel.preferences, key=lambda each: each.cycles):
             for value in self.tensors:
                 shape, dim = shape_of(value), preference.dims.get(value)
-                if dim is None or sum(size > 1 for size in shape) < 2:
-                    continue  # A vector is as soon loaded as turned.
+                if dim is None:
+                    continue
                 layout = on_partitions(dim, shape)
                 if self.costs.can_hold(layout, shape, dtype_of(value.type)):
                     wished[value].append(layout)
                 elif dim == len(shape) - 1 and self.is_anchor:  # Then DMA needs no transposes.
                     wished[value].append(Layout.ordered((dim, *range(dim))).simplified(shape))
+        for formula in (tiler.formula for tiler in self.kernel.tilers):
+            for access in formula.accesses:
+                if isinstance(access, Gather) and access.tensor in self.tensors:
+                    wished[access.tensor].append(_table_layout(access, formula))
         return wished
 
     def candidates(self, domains: Domains) -> Iterator[Candidate]:
@@ -192,6 +199,15 @@ class _Offer(Offer):
             not layout.is_row_major if value in weights else layout.space != usable[-1].space
             for (value, layout), usable in zip(chosen.items(), options, strict=True)
         )
+
+
+def _table_layout(gather: Gather, formula: Formula) -> Layout:
+    """Ends with the dimensions along which one look-up serves a run of elements."""
+    indices = gather_indices(gather, formula)
+    looked_up = set[int]().union(*(formula.loops_of(i) for i in indices if isinstance(i, Expr)))
+    in_runs = [isinstance(i, Affine) and bool(i.loops - looked_up) for i in indices]
+    order = sorted(range(len(indices)), key=in_runs.__getitem__)
+    return Layout.ordered(order).simplified(shape_of(gather.tensor))
 
 
 def _combinations(options: Sequence[Sequence[Layout]]) -> Iterator[tuple[Layout, ...]]:

@@ -44,6 +44,7 @@ from layline.targets.trainium.syntax import ClausesAttr, parse_clauses, print_cl
 
 MACHINE = "trainium.machine"
 """Marks a lowered function, and names the machine that it was lowered for."""
+OBJECTIVE_CYCLES = "trainium.objective_cycles"
 PREDICTED_CYCLES = "trainium.predicted_cycles"
 SPILLS = "trainium.spills"
 

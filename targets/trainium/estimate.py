@@ -7,8 +7,8 @@ as the in-order engines, the shared ports and the number of rotating buffers all
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from layline.targets.trainium.cycles import timing_of
 from layline.targets.trainium.machine import Machine
@@ -65,6 +65,10 @@ class _Schedule:
     def spans(self) -> tuple[Spans, Spans, Spans]:
         return self.engines, self.reads, self.writes
 
+    @property
+    def end(self) -> float:
+        return max((last for spans in self.spans for _, last in spans.values()), default=0)
+
     def repeat(self, trips: float, steady: _Schedule) -> None:
         """`steady` is the same code once it no longer waits for its loads."""
         waits = [last - first for first, last in (self.engines | steady.engines).values()]
@@ -113,29 +117,83 @@ def _runs_ahead(body: Sequence[Item]) -> bool:
     )
 
 
-def _of_body(body: Sequence[Item], machine: Machine, with_loads: bool = True) -> _Schedule:
+def _is_load(op: Instruction) -> bool:
+    return op.engine == "load"
+
+
+def _fetches_input(op: Instruction) -> bool:
+    return op.fetches_input
+
+
+def _of_body(
+    body: Sequence[Item], machine: Machine, skips: Callable[[Instruction], bool] | None = None
+) -> _Schedule:
     schedule = _Schedule()
     for item in body:
-        if isinstance(item, Instruction) and (with_loads or item.engine != "load"):
+        if isinstance(item, Instruction) and not (skips and skips(item)):
             is_early = item.engine == "load" and item.reads[0].buffer.is_input
             schedule.append(_of_instruction(item, machine, is_early))
         elif isinstance(item, Loop):
-            inner = steady = _of_body(item.body, machine, with_loads)
-            if with_loads and len(_loads(item.body)) > 1 and _runs_ahead(item.body):
-                steady = _of_body(item.body, machine, with_loads=False)
+            inner = steady = _of_body(item.body, machine, skips)
+            if skips is not _is_load and len(_loads(item.body)) > 1 and _runs_ahead(item.body):
+                steady = _of_body(item.body, machine, _is_load)
             inner.repeat(item.mean_trips, steady)
             schedule.append(inner)
     return schedule
 
 
-def estimated_cycles(body: Sequence[Item], machine: Machine) -> float:
-    """The first loads of arguments and constants are taken to run during earlier kernels."""
-    schedule = _of_body(body, machine)
-    end = max((last for spans in schedule.spans for _, last in spans.values()), default=0)
+def _cycles(schedule: _Schedule, body: Sequence[Item], machine: Machine) -> float:
+    end = schedule.end
     if all(op.reads[0].buffer.is_input for op in _loads(body)):
         starts = (first for engine, (first, _) in schedule.engines.items() if engine != "load")
         end -= min((*starts, head_start(machine)))
     return max(end, schedule.ports[HBM])
+
+
+class Estimate(NamedTuple):
+    cycles: float
+    dma: float
+    """For which DMA is busy."""
+
+
+def estimate(body: Sequence[Item], machine: Machine) -> Estimate:
+    """The first loads of arguments and constants are taken to run during earlier kernels, and the
+    latency of a kernel that only stores during later ones."""
+    schedule = _of_body(body, machine)
+    return Estimate(_cycles(schedule, body, machine), schedule.ports[HBM])
+
+
+def unstalled_cycles(body: Sequence[Item], machine: Machine) -> float:
+    """If its arguments and constants were already on chip."""
+    return _cycles(_of_body(body, machine, _fetches_input), body, machine)
+
+
+class Pace(NamedTuple):
+    """A kernel's cycles."""
+
+    cycles: float
+    """As estimated."""
+    unstalled: float
+    dma: float
+    after_loads: float
+    """From the end of its last load to its own."""
+
+    def with_lead(self, lead: float) -> float:
+        """If this many cycles of its loads are done when it starts."""
+        return max(self.unstalled, self.cycles - lead)
+
+
+def pace_of(body: Sequence[Item], machine: Machine) -> Pace:
+    schedule = _of_body(body, machine)
+    cycles, (_, loaded) = _cycles(schedule, body, machine), schedule.engines.get("load", (0, 0))
+    unstalled = min(cycles, unstalled_cycles(body, machine))
+    return Pace(cycles, unstalled, schedule.ports[HBM], schedule.end - loaded)
+
+
+def predicted_cycles(body: Sequence[Item], stalls: float, machine: Machine) -> float:
+    """Of a whole program, whose kernels overlap as far as their engines and tensors allow."""
+    schedule = _of_body(body, machine, _fetches_input)
+    return machine.dma_start_cycles + stalls + max(schedule.end, schedule.ports[HBM])
 
 
 def head_start(machine: Machine) -> float:

@@ -14,7 +14,7 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.files import replacing
 from layline.targets.common.signature import Signature
-from layline.targets.trainium.dialect import MACHINE, PREDICTED_CYCLES, SPILLS
+from layline.targets.trainium.dialect import MACHINE, OBJECTIVE_CYCLES, PREDICTED_CYCLES, SPILLS
 from layline.targets.trainium.machine import load_machine
 from layline.targets.trainium.program import (
     ENGINES,
@@ -35,7 +35,12 @@ from layline.transforms.target.timeline import Span, Timeline
 
 Shapes = tuple[tuple[int, ...], ...]
 
-_COUNTS = {"conversions": CONVERSIONS, "predicted_cycles": PREDICTED_CYCLES, "spills": SPILLS}
+_COUNTS = {
+    "conversions": CONVERSIONS,
+    "objective_cycles": OBJECTIVE_CYCLES,
+    "predicted_cycles": PREDICTED_CYCLES,
+    "spills": SPILLS,
+}
 _SPECIALISATIONS = 8
 
 

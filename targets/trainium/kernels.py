@@ -15,7 +15,7 @@ from layline.dialects.element_types import dtype_of, element_type_of
 from layline.dialects.layout import ConvertOp, Layout
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
-from layline.targets.trainium.estimate import estimated_cycles
+from layline.targets.trainium.estimate import estimate
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import SBUF, Buffer, Contents
 from layline.targets.trainium.tiler.normalize import formulas_for, normalized
@@ -134,7 +134,7 @@ def _misses(preference: Preference, stored: Stored, tiler: Tiler) -> tuple[bool,
 def cycles_of(plans: Sequence[Plan], machine: Machine) -> float:
     if len(plans) == 1:
         return plans[0].cycles
-    return estimated_cycles([item for plan in plans for item in plan.body], machine)
+    return estimate([item for plan in plans for item in plan.body], machine).cycles
 
 
 def _stand_in(shape: Sequence[int], dtype: np.dtype) -> SSAValue:

@@ -14,7 +14,8 @@ from xdsl.passes import ModulePass
 from layline.dialects import memory
 from layline.dialects.diagnostics import error_at, remark
 from layline.targets.trainium.costs import too_large
-from layline.targets.trainium.dialect import MACHINE, PREDICTED_CYCLES, SPILLS
+from layline.targets.trainium.dialect import MACHINE, OBJECTIVE_CYCLES, PREDICTED_CYCLES, SPILLS
+from layline.targets.trainium.estimate import predicted_cycles
 from layline.targets.trainium.graph import Fill, Graph, Launch, Storage
 from layline.targets.trainium.kernels import cycles_of
 from layline.targets.trainium.machine import Machine, load_machine
@@ -58,15 +59,14 @@ class _Lowering:
     def run(self) -> None:
         graph, machine, launches = self.graph, self.machine, self.graph.launches
         plans = [self._plan(launch) for launch in launches]
-        # The solver's objective, which knows nothing of spills, after the first load's latency.
-        predicted = machine.dma_start_cycles + sum(cycles_of(own, machine) for own in plans)
+        objective = sum(cycles_of(own, machine) for own in plans)
         users = defaultdict[Storage, list[int]](list)
         for time, launch in enumerate(launches):
             for each in launch.tensors:
                 users[each.storage].append(time)
         for result in graph.results:
             users[result.storage].append(len(launches))
-        spills = self._place_sbuf(users, plans)
+        sbuf, spills = self._place_sbuf(users, plans)
         place_psum(plans, machine)
         own = {s.buffer: range(t[0], t[-1] + 1) for s, t in users.items() if not s.buffer.is_input}
         needed = place_hbm(own) + sum(s.buffer.nbytes for s in users if s.buffer.is_input)
@@ -83,7 +83,8 @@ class _Lowering:
         write_program(self.function, Program(graph.arguments, results, body))
         self.function.attributes |= {
             MACHINE: StringAttr(machine.name),
-            PREDICTED_CYCLES: IntegerAttr(round(predicted), i64),
+            OBJECTIVE_CYCLES: IntegerAttr(round(objective), i64),
+            PREDICTED_CYCLES: IntegerAttr(round(predicted_cycles(body, sbuf.stalls, machine)), i64),
             SPILLS: IntegerAttr(spills, i64),
         }
 
@@ -97,24 +98,26 @@ class _Lowering:
         key = launch.key or kernel, *traits
         if key in self._tilings:
             pairs = zip(kernel.tilers, self._tilings[key], strict=True)
-            return [tiler.plan(tiling, stored) for tiler, tiling in pairs]
+            return [tiler.merged(tiling.chain).plan(tiling, stored) for tiler, tiling in pairs]
         if (plans := kernel.plan(stored)) is None:
             raise too_large(launch.op, self.machine)
         self._tilings[key] = [plan.tiling for plan in plans]
         return plans
 
-    def _place_sbuf(self, users: dict[Storage, list[int]], plans: list[list[Plan]]) -> int:
-        """Spills until all fits, and returns how many tensors that took."""
+    def _place_sbuf(
+        self, users: dict[Storage, list[int]], plans: list[list[Plan]]
+    ) -> tuple[SbufProblem, int]:
+        """Spills until all fits, and also returns how many tensors that took."""
         launches, count = self.graph.launches, 0
         while True:
             kept = {storage.buffer: storage for storage in users if storage.buffer.space == SBUF}
             times = {b: range(users[s][0], users[s][-1] + 1) for b, s in kept.items()}
             traffic = {b: float(s.in_hbm.nbytes * len(users[s])) for b, s in kept.items()}
-            spilled = SbufProblem(times, plans, self.machine).place(traffic)
-            if spilled is None:
+            problem = SbufProblem(times, plans, self.machine)
+            if (spilled := problem.place(traffic)) is None:
                 raise error_at(self.function, "found no way to place the tiles in SBUF")
             if not spilled:
-                return count
+                return problem, count
             count += len(spilled)
             for storage in (kept[buffer] for buffer in spilled):
                 cause = f"its {storage.buffer.nbytes} bytes a partition do not fit in SBUF"

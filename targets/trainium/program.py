@@ -140,6 +140,10 @@ class Rotation:
         self.space, self.dtype, self.size = buffers[0].space, buffers[0].dtype, buffers[0].size
 
 
+def turns_of(target: Buffer | Rotation) -> Sequence[Buffer]:
+    return target.buffers if isinstance(target, Rotation) else [target]
+
+
 class Axis(NamedTuple):
     size: Number
     stride: int
@@ -188,6 +192,11 @@ class Instruction:
     def reads(self) -> list[Pattern]:
         return [operand for operand in self.operands if isinstance(operand, Pattern)]
 
+    @property
+    def fetches_input(self) -> bool:
+        """Whether it is a load that depends on no other instruction."""
+        return self.engine == "load" and all(tile.buffer.is_input for tile in self.reads)
+
 
 @dataclass(eq=False, slots=True)
 class Loop:
@@ -221,6 +230,15 @@ def instructions_in(body: Sequence[Item]) -> Iterator[Instruction]:
             yield item
         elif isinstance(item, Loop):
             yield from instructions_in(item.body)
+
+
+def with_trips(body: Sequence[Item], trips: float = 1) -> Iterator[tuple[Instruction, float]]:
+    """Each instruction of the text, and about how often it runs."""
+    for item in body:
+        if isinstance(item, Instruction):
+            yield item, trips
+        elif isinstance(item, Loop):
+            yield from with_trips(item.body, trips * item.mean_trips)
 
 
 def executed_count(body: Sequence[Item]) -> float:
@@ -257,8 +275,7 @@ def buffers_of(program: Program) -> list[Buffer]:
     tiles = (tile for op in instructions_in(program.body) for tile in (*op.results, *op.reads))
     found = dict.fromkeys(buffer for buffer, _ in program.results)
     for tile in tiles:
-        own = tile.buffer.buffers if isinstance(tile.buffer, Rotation) else [tile.buffer]
-        found.update(dict.fromkeys(own))
+        found.update(dict.fromkeys(turns_of(tile.buffer)))
     return list(found)
 
 

@@ -64,6 +64,13 @@ class _Link(NamedTuple):
     others: tuple[Expr, ...]
 
 
+def _base(stored: View, indices: Sequence[Index]) -> View:
+    """Where the elements lie if every computed index is 0."""
+    return stored.at(
+        {dim: i if isinstance(i, Affine) else Affine() for dim, i in enumerate(indices)}
+    )
+
+
 class Emitter(ABC):
     def __init__(
         self,
@@ -137,10 +144,25 @@ class Emitter(ABC):
         """The expression's current tile. It is written to `into` where that saves a copy."""
         if isinstance(expr, Read | Captured):
             return self._read(expr, scope, along, None, self.order)
+        if self._is_shared_total(expr, along):
+            return self._shared(expr, scope.outermost(self.free[expr]), along)
         if into is None and self.hoists:
             scope = scope.outermost(self.free[expr] | {along})
         if (expr, along) not in scope.known:
             scope.known[expr, along] = self._compute(expr, scope, along, into)
+        return scope.known[expr, along]
+
+    def _is_shared_total(self, expr: Expr, along: int) -> bool:
+        """Whether it follows from a fold across the partitions, so is the same in all of them."""
+        analysis = self.analysis
+        crosses = self.hoists and along in analysis.along_rows and along not in self.free[expr]
+        return crosses and expr in analysis.with_folds
+
+    def _shared(self, expr: Expr, scope: Scope, along: int) -> View:
+        if (expr, along) not in scope.known:
+            copies = min(self.analysis.extents[along], self.mover.width(along))
+            with scope.with_ranges({along: Range.whole(copies)}) as inner:
+                scope.known[expr, along] = self._compute(expr, inner, along, None)._replace(width=0)
         return scope.known[expr, along]
 
     def _read(
@@ -188,6 +210,8 @@ class Emitter(ABC):
                 return self.value(value, scope, along, into if self._is_own(value) else None)
             case Apply():
                 return self._apply(expr, scope, along, into)
+            case Gather():
+                return self._gather(expr, scope, along, into)
         result = into or mover.tile(scope, along, loops, working_dtype(expr.type))
         if into is not None:
             loops = scope.moving(into.loops)
@@ -201,9 +225,6 @@ class Emitter(ABC):
                     start += scope.ranges[loop].start * index.coefficient(loop)
                 steps = map(index.coefficient, (along, *loops))
                 mover.emit(scope, "iota", [target], [], numbers=(start, *steps))
-            case Gather(tensor):
-                indices = gather_indices(expr, self.analysis.formula)
-                self._indirect(tensor, indices, result, scope, loops, "load")
             case Scan(step, term, loop):
                 if loop == along:
                     raise UnsuitableError
@@ -216,6 +237,19 @@ class Emitter(ABC):
             case _:
                 raise AssertionError(f"{type(expr).__name__} has no instruction")
         return result
+
+    def _gather(self, expr: Gather, scope: Scope, along: int, into: View | None) -> View:
+        """The tile's axes end with those along which the table is contiguous, as DMA needs."""
+        indices = gather_indices(expr, self.analysis.formula)
+        strides = _base(self.stored[expr.tensor], indices).strides
+        looked_up = set[int]().union(*(self.free[i] for i in indices if isinstance(i, Expr)))
+        loops = self._axes(expr, scope, along)
+        loops.sort(key=lambda loop: (loop not in looked_up, -abs(strides.get(loop, 0))))
+        has_runs = bool(loops) and loops[-1] not in looked_up
+        if into is None or (has_runs and into.strides.get(loops[-1]) != 1):
+            into = self.mover.tile(scope, along, loops, working_dtype(expr.type))
+        self._indirect(expr.tensor, indices, into, scope, into.loops, "load")
+        return into
 
     def _is_own(self, expr: Expr) -> bool:
         return self.analysis.uses[expr] == 1
@@ -235,8 +269,8 @@ class Emitter(ABC):
         if stored.buffer.space != HBM or along is None:
             raise UnsuitableError
         loops = [loop for loop in scope.moving(loops) if loop != along]
-        base = {dim: i if isinstance(i, Affine) else Affine() for dim, i in enumerate(indices)}
-        views, numbers = [tile, stored.at(base)][:: 1 if queue == "load" else -1], list[int]()
+        views = [tile, _base(stored, indices)][:: 1 if queue == "load" else -1]
+        numbers: list[int] = []
         for dim, index in enumerate(indices):
             if isinstance(index, Expr):
                 views.append(self.value(index, scope, along))

@@ -46,12 +46,53 @@ class FoldEmitter(Emitter):
         return scope.with_ranges(changed) if changed else nullcontext(scope)
 
     def fold(self, fold: Fold, scope: Scope, along: int) -> View:
+        if along in fold.loops:
+            return self._sum_across(fold, scope, along)
         with self._whole(fold, scope) as inner:
             return self._fold(fold, inner, along)
 
-    def _fold(self, fold: Fold, scope: Scope, along: int) -> View:
-        if along in fold.loops:  # No engine reduces across partitions.
+    def _sum_across(self, fold: Fold, scope: Scope, along: int) -> View:
+        """No engine reduces across partitions, but a product with ones gives each their sum."""
+        step, term = self.analysis.reducers[fold] or ("", fold)
+        is_sum = step == "addf" and working_dtype(fold.type) == F32
+        if not is_sum or not self._is_shared_total(fold, along):
             raise UnsuitableError
+        mover, kept = self.mover, self._axes(fold, scope, along)
+        others = [loop for loop in fold.loops if loop != along]
+        if scope.volume(kept) > BANK_ELEMENTS or len(kept) == FREE_AXES:
+            raise TooLargeError
+        result = mover.tile(scope, along, kept, F32, PSUM)
+        total = result.pattern(scope, along, kept)
+        ones = mover.tile(scope, along, [], F32, depth=1).pattern(scope, along, [])
+        mover.emit(scope, "memset", [ones], [Immediate(1.0, F32)])
+        with self._whole(fold, scope) as whole:
+            room = max(1, self.fold_room // scope.volume(kept))
+            steps = fitting_steps(whole, others, room, FREE_AXES - len(kept))
+            with whole.split([(along, mover.width(along)), *steps.items()], is_block=True) as inner:
+                terms = self.value(term, inner, along)
+                if reduced := inner.moving(others):
+                    source = terms.pattern(inner, along, [*kept, *reduced])
+                    terms = mover.tile(inner, along, kept, F32)
+                    self._reduce(step, terms.pattern(inner, along, kept), source, inner)
+                moving = mover.in_sbuf(terms, inner, F32).pattern(inner, along, kept)
+                stationary = ones._replace(axes=(moving.axes[0], ones.axes[0]))
+                self._accumulate(total, stationary, moving, inner, scope)
+        return result
+
+    def _reduce(self, step: str, result: Pattern, source: Pattern, scope: Scope) -> None:
+        if step != "addf" or len(result.axes) > 1 or not _adds_up(scope, source, result):
+            self.mover.emit(scope, "tensor_reduce", [result], [source], steps=(step,))
+
+    def _accumulate(
+        self, total: Pattern, stationary: Pattern, moving: Pattern, scope: Scope, start: Scope
+    ) -> None:
+        """The first product since the loops inside `start` were opened overwrites the total."""
+        if stationary.partition != moving.partition:
+            raise UnsuitableError
+        numbers = (earlier,) if (earlier := scope.count - start.count) else ()
+        self.mover.emit(scope, "matmul", [total], (stationary, moving), numbers=numbers)
+
+    def _fold(self, fold: Fold, scope: Scope, along: int) -> View:
         if product := self.analysis.product(fold, along, self.depth):
             return self._product(fold, product, scope, along)
         if reducer := self.analysis.reducers[fold]:
@@ -80,8 +121,7 @@ class FoldEmitter(Emitter):
             source = self.value(term, inner, along).pattern(inner, along, [*kept, *reduced])
             tile = mover.tile(inner, along, kept, dtype) if is_split else total
             part = tile.pattern(inner, along, kept)
-            if step != "addf" or kept or not _adds_up(inner, source, part):
-                mover.emit(inner, "tensor_reduce", [part], [source], steps=(step,))
+            self._reduce(step, part, source, inner)
             if is_split:
                 opcode = "tensor_tensor" if kept else "tensor_scalar"
                 mover.emit(inner, opcode, [result], [result, part], steps=(step,))
@@ -142,11 +182,7 @@ class FoldEmitter(Emitter):
                     stationary.pattern(inner, depth, [along]),
                     moving.pattern(inner, depth, columns),
                 )
-                if tiles[0].partition != tiles[1].partition:
-                    raise UnsuitableError
-                earlier = inner.count - scope.count
-                result = total.pattern(inner, along, columns)
-                mover.emit(inner, "matmul", [result], tiles, numbers=(earlier,) if earlier else ())
+                self._accumulate(total.pattern(inner, along, columns), *tiles, inner, scope)
         return total
 
     def _factor(self, expr: Expr, scope: Scope, along: int, depth: int) -> View | None:

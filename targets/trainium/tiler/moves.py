@@ -155,7 +155,14 @@ class Mover:
         queue, along = "load" if is_load else "store", local.along
         assert along is not None
         other = self.better_partition_loop(remote, along, scope)
-        if other is None:
+        if other is None and self._breaks_runs(local, remote, scope):
+            loops = [loop for loop in scope.moving(remote.loops) if loop != along]
+            steps = fitting_steps(scope, loops, self.room, FREE_AXES)
+            with scope.split([(along, self.width(along)), *steps.items()]) as inner:
+                passing = self.tile(inner, along, loops, local.buffer.dtype, for_dma=True)
+                self.move(passing, source, inner)
+                self.move(result, passing, inner)
+        elif other is None:
             self._copy("dma_copy", queue, result, source, scope)
         elif is_load and remote.strides[along] == 1 and self._dma_transposes(result, source):
             self._copy("dma_transpose", queue, result, source, scope)
@@ -176,6 +183,14 @@ class Mover:
                 else:
                     self._transpose(passing, source, inner)
                     self._copy("dma_copy", queue, result, passing, inner)
+
+    def _breaks_runs(self, local: View, remote: View, scope: Scope) -> bool:
+        """Whether the tile's order would leave DMA single elements, where HBM has runs."""
+        loops = [loop for loop in scope.moving(remote.loops) if loop != local.along]
+        if not loops or remote.strides[loops[-1]] != 1 or local.strides.get(loops[-1]) == 1:
+            return False
+        self.ways |= {"tensor", "strided"}
+        return self.way != "strided"
 
     def better_partition_loop(self, remote: View, along: int, scope: Scope) -> int | None:
         """A loop to put along the partitions first, if `along` would leave DMA short runs."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from math import frexp
 
 import numpy as np
 from xdsl.dialects.builtin import AnyFloat, f32
@@ -35,6 +36,7 @@ from layline.transforms.compute.scalar_regions import OpaqueOpError, index_arith
 from layline.transforms.decompose import converted
 
 _LONGEST_SCAN_SHARE = 32  # Bytes of SBUF for each element of a row that is scanned at once.
+_SMALL = 1e-30
 
 
 @dataclass(eq=False)
@@ -244,13 +246,10 @@ def _as_engine_function(expr: Apply, op: Operation) -> Expr | None:
             return apply("relu", x)
         case Apply("arith.mulf", (x, y)) if x is y:
             return apply("square", x)
-        case Apply("arith.divf", (Constant(1), Apply("arith.addf", pair) as total)):
-            match sorted(pair, key=lambda each: isinstance(each, Constant)):
-                case (Apply("math.exp", (Apply("arith.negf", (x,)),)), Constant(1)):
-                    return apply("sigmoid", x)
-            return apply("reciprocal", total)
-        case Apply("arith.divf", (Constant(1), x)):
-            return apply("reciprocal", x)
+        case Apply("arith.divf", (dividend, divisor)):
+            if (factor := _inverse(dividend, divisor)) is not None:
+                is_one = isinstance(dividend, Constant) and dividend.value == 1
+                return factor if is_one else apply("arith.mulf", dividend, factor)
         case Apply("math.sincos", (x,)):
             return apply(("math.sin", "math.cos")[expr.result], x)
         case Apply("arith.bitcast", (x,)) if any(
@@ -260,6 +259,22 @@ def _as_engine_function(expr: Apply, op: Operation) -> Expr | None:
     if arity_of(step_of(expr)) is None:
         raise error_at(op, f"the trainium target has no instruction for {expr.name}")
     return None
+
+
+def _inverse(dividend: Expr, divisor: Expr) -> Expr | None:
+    """What to multiply by instead, as dividing is eight times slower. Quotients that could be
+    exact stay so: only a sum, whose rounding depends on its order anyway, gives up the last bit."""
+    match divisor:
+        case Apply("arith.addf", (Apply("math.exp", (Apply("arith.negf", (x,)),)), Constant(1))):
+            return apply("sigmoid", x)
+        case Apply("arith.addf", (Constant(1), Apply("math.exp", (Apply("arith.negf", (x,)),)))):
+            return apply("sigmoid", x)
+        case Constant(number) if divisor.type == f32 and _SMALL < abs(number) < 1 / _SMALL:
+            reducer = reducer_of(dividend) if isinstance(dividend, Fold) else None
+            if abs(frexp(number)[0]) == 0.5 or (reducer and reducer[0] == "addf"):
+                return Constant(1 / number, f32)
+    is_one = isinstance(dividend, Constant) and dividend.value == 1
+    return apply("reciprocal", divisor) if is_one else None
 
 
 def _with_shared_loops(formula: Formula) -> Formula:

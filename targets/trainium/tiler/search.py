@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice, zip_longest
+from itertools import islice, product, zip_longest
 from typing import Any, NamedTuple
 
-from layline.targets.trainium.estimate import estimated_cycles
+from layline.targets.trainium.estimate import estimate, unstalled_cycles
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import PSUM, SBUF, Buffer, Item, Rotation
 from layline.targets.trainium.rules import BANK_ELEMENTS, FREE_AXES, PARTITIONS
 from layline.targets.trainium.tiler.analysis import Analysis
+from layline.targets.trainium.tiler.balance import busy_cycles, relieve_scalar_engine
 from layline.targets.trainium.tiler.emitter import Emitter
 from layline.targets.trainium.tiler.folds import FoldEmitter
+from layline.targets.trainium.tiler.merging import Chain, chains_of, filled_share
 from layline.targets.trainium.tiler.moves import WAYS, Mover
 from layline.targets.trainium.tiler.views import (
     SINGLE,
@@ -37,8 +39,13 @@ ALIGNMENT = 32
 _BRIEF_CYCLES = 2500
 """A kernel this short is mostly latency, which other tiles do not change."""
 _LARGE_SHARE = 0.4
+_LANE_SHARE = 0.5
+_FULLER = 1.4
+"""Merged loops are tried if they fill this many times as much of the partitions."""
 _SCRATCH_PRICE = 0.01
 """A plan that fills SBUF must be this much faster, as it leaves no room to keep tensors."""
+_DMA_PRICE = 0.2
+"""Even DMA that a kernel hides has a price, as it keeps later kernels from loading ahead."""
 
 
 class Role(NamedTuple):
@@ -92,6 +99,10 @@ class Tiling(NamedTuple):
     """Iterations of the innermost loop that are interleaved, so that engines overlap."""
     is_lean: bool = False
     """Whether a block that serves a whole inner loop of blocks gets only one buffer."""
+    is_balanced: bool = False
+    """Whether the vector engine takes over some work of the scalar engine."""
+    chain: Chain = ()
+    """Loops that are first merged into the last of them."""
 
     def with_buffers(self, count: int) -> Tiling:
         return self._replace(size=self.size._replace(buffers=count))
@@ -108,6 +119,7 @@ class Plan(NamedTuple):
     buffers: list[Buffer]
     """The temporary ones, in SBUF and PSUM."""
     cycles: float
+    dma: float
     scratch: int
     """Bytes of SBUF on each partition."""
     ways: set[str]
@@ -121,6 +133,8 @@ def aligned(size: int) -> int:
 class Tiler:
     def __init__(self, formula: Formula, machine: Machine) -> None:
         self.formula, self.machine, self.analysis = formula, machine, Analysis(formula)
+        self._known_steps: dict[Any, tuple[Steps, Steps, list[int]]] = {}
+        self._merged: dict[Chain, Tiler] = {}
 
     @cached_property
     def roles(self) -> list[Role]:
@@ -144,11 +158,34 @@ class Tiler:
 
     def best(self, roles: Sequence[Role], stored: Stored, room: int) -> Plan | None:
         """None if no role suits the layouts, or nothing fits in `room` bytes of SBUF."""
-        plans = (self._search(role, stored, room) for role in roles)
-        return min(filter(None, plans), key=self._score, default=None)
+        plans = list(filter(None, (self._search(role, stored, room) for role in roles)))
+        if not plans:
+            return None
+        along = min(plans, key=self._score).tiling.role.along
+        share = _FULLER * filled_share(self.analysis.extents[along])
+        share /= 2 if along in self.analysis.along_rows else 1  # Sums across partitions are slow.
+        for chain in chains_of(self.analysis, stored, share):
+            merged = self.merged(chain)
+            for role in (role for role in merged.roles if role.along == chain[-1]):
+                if plan := merged._search(role, stored, room):
+                    plans.append(plan._replace(tiling=plan.tiling._replace(chain=chain)))
+        return min(plans, key=self._score)
+
+    def merged(self, chain: Chain) -> Tiler:
+        if chain and chain not in self._merged:
+            formula = self.formula
+            for outer in chain[:-1]:
+                formula = formula.merged(outer, chain[-1])
+            self._merged[chain] = Tiler(formula, self.machine)
+        return self._merged.get(chain, self)
 
     def _score(self, plan: Plan) -> float:
-        return plan.cycles * (1 + _SCRATCH_PRICE * plan.scratch / self.machine.sbuf_bytes)
+        crowding = _SCRATCH_PRICE * plan.scratch / self.machine.sbuf_bytes
+        return plan.cycles * (1 + crowding) + _DMA_PRICE * plan.dma
+
+    def _score_either_way(self, plan: Plan) -> float:
+        """Counts what waiting for loads hides, since those may yet run ahead."""
+        return self._score(plan) + unstalled_cycles(plan.body, self.machine)
 
     def first(self, role: Role, stored: Stored, room: int) -> Plan | None:
         """The plan with the largest tiles that fit."""
@@ -171,11 +208,14 @@ class Tiler:
         best = self._first_fit([Tiling(role, size) for size in _SIZES], stored, room, tried)
         choices = (self._ways, self._sizes, self._blockings, self._ways, self._blockings)
         is_brief = best is not None and best.cycles < _BRIEF_CYCLES
-        for neighbours in (self._ways,) if is_brief else (*choices, self._depths, self._lanes):
+        for neighbours in (self._ways,) if is_brief else (*choices, self._depths):
             for tiling in list(neighbours(best)) if best else ():
                 plan = self._first_fit([tiling], stored, room, tried)
                 if plan and best and self._score(plan) < self._score(best):
                     best = plan
+        if best and not is_brief and (tilings := list(self._overlaps(best))):
+            plans = (self._first_fit([tiling], stored, room, tried) for tiling in tilings)
+            return min((best, *filter(None, plans)), key=self._score_either_way)
         return best
 
     def _ways(self, plan: Plan) -> Iterator[Tiling]:
@@ -200,16 +240,21 @@ class Tiler:
     def _depths(self, plan: Plan) -> Iterator[Tiling]:
         return (plan.tiling.with_buffers(count) for count in (2, 3))
 
-    def _lanes(self, plan: Plan) -> Iterator[Tiling]:
-        counts = (2, 3) if len(self.formula.folds) > 1 else ()
-        return (plan.tiling._replace(lanes=count) for count in counts)
+    def _overlaps(self, plan: Plan) -> Iterator[Tiling]:
+        """Helps where the lane engines wait for each other, or one does most of the work."""
+        busy, folds = busy_cycles(plan.body, self.machine), len(self.formula.folds)
+        if folds <= 1 and busy["vector"] + busy["scalar"] < _LANE_SHARE * plan.cycles:
+            return
+        balances = (False, True) if busy["scalar"] > busy["vector"] else (False,)
+        for lanes, is_balanced in islice(product((1, 2, 3) if folds else (1,), balances), 1, None):
+            yield plan.tiling._replace(lanes=lanes, is_balanced=is_balanced)
 
     def _attempt(
         self, tiling: Tiling, stored: Stored, room: int, tried: dict[Any, Plan | None]
     ) -> Plan | None:
         blocks, tiles, _ = self._steps(tiling, stored)
         fold = min(tiling.size.fold, self.analysis.longest_fold)
-        key = blocks, tiles, tiling.way, tiling.lanes, fold, tiling.size.buffers, tiling.is_lean
+        key = blocks, tiles, fold, tiling.size.buffers, *tiling[3:]
         if key not in tried:
             try:
                 plan = self.plan(tiling, stored)
@@ -234,9 +279,13 @@ class Tiler:
                 emitter.store_all(tile, along)
         else:
             self._interleave(root, blocks, tiles, tiling, emitter)
+        if tiling.is_balanced:
+            relieve_scalar_engine(root.body, self.machine)
         scratch = sum(aligned(b.nbytes) for b in mover.buffers if b.space == SBUF)
-        cycles = estimated_cycles(root.body, self.machine)
-        return Plan(tiling, root.body, mover.buffers, cycles, scratch, mover.ways, emitter.wanted)
+        cycles, dma = estimate(root.body, self.machine)
+        return Plan(
+            tiling, root.body, mover.buffers, cycles, dma, scratch, mover.ways, emitter.wanted
+        )
 
     def _interleave(
         self, root: Scope, blocks: Steps, tiles: Steps, tiling: Tiling, emitter: Emitter
@@ -269,9 +318,24 @@ class Tiler:
 
     def _steps(self, tiling: Tiling, stored: Stored) -> tuple[Steps, Steps, list[int]]:
         """The loops over blocks, those over tiles in a block, and the order of a tile's axes."""
+        strides, widths = stored[self.formula.stores[0].tensor].strides, self._widths(stored)
+        key = (
+            tiling.role,
+            tiling.size.tile,
+            tiling.blocking,
+            *strides.items(),
+            None,
+            *widths.items(),
+        )
+        if key not in self._known_steps:
+            self._known_steps[key] = self._new_steps(tiling, strides, widths)
+        return self._known_steps[key]
+
+    def _new_steps(
+        self, tiling: Tiling, strides: Mapping[int, int], widths: Mapping[int, int]
+    ) -> tuple[Steps, Steps, list[int]]:
         formula, extents, along = self.formula, self.analysis.extents, tiling.role.along
-        store, widths = formula.stores[0], self._widths(stored)
-        strides = stored[store.tensor].strides
+        store = formula.stores[0]
         distances = dict.fromkeys(formula.loops, 0)
         for dim, index in enumerate(store.indices):
             for loop in index.loops if isinstance(index, Affine) else ():

@@ -11,7 +11,6 @@ import layline
 from layline.cli import main
 from layline.dialects.diagnostics import handling_remarks
 from layline.reading import to_text
-from layline.targets.trainium.machine import load_machine
 from layline.targets.trainium.target import TrainiumPipeline
 
 STRATEGIES = ["optimal", "local", "greedy", "rule", "dp", "maxsat"]
@@ -76,12 +75,13 @@ def test_lowered_ir_of_every_instruction_survives_printing():
     assert again.statistics() == model.statistics()
 
 
-def test_the_prediction_is_the_solvers_objective():
+def test_the_objective_is_the_solvers_and_the_prediction_is_near():
     remarks = []
     with handling_remarks(lambda _, message: remarks.append(message)):
-        predicted = compiled("bert_layer", timing_only=True).statistics()["predicted_cycles"]
+        figures = compiled("mlp", timing_only=True).statistics()
     (objective,) = (int(m[1]) for each in remarks if (m := re.match(r"layouts cost (\d+)", each)))
-    assert predicted - load_machine(None).dma_start_cycles == pytest.approx(objective, rel=0.02)
+    assert figures["objective_cycles"] == pytest.approx(objective, rel=0.02)
+    assert figures["predicted_cycles"] == pytest.approx(figures["cycles"], rel=0.1)
 
 
 def many_live_tensors(count):

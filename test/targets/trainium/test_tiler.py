@@ -166,3 +166,78 @@ def test_a_pinned_constant_is_read_in_the_shape_of_its_view(shape):
       %r = arith.addf %x, %q : {t}
       return %r : {t}
     }}""")
+
+
+def layer_norm(shape, axes, pin=None):
+    t = f"tensor<{shape}xf32>"
+    pinned = f'as #layout.tiled<({pin}), space = "sbuf"> : {t}'
+    norm = f"axes {axes} epsilon 1.0e-05 : {t} -> {t}"
+    lines = [f"%y = nn.layer_norm %x {norm}"]
+    if pin:
+        lines = [f"%p = layout.pin %x {pinned}", f"%n = nn.layer_norm %p {norm}"]
+        lines.append(f"%y = layout.pin %n {pinned}")
+    return "\n".join([f"func.func @main(%x: {t}) -> {t} {{", *lines, f"return %y : {t}", "}"])
+
+
+def test_short_loops_share_the_partitions():
+    split, whole = (check(layer_norm(*each)) for each in (("8x7x9x96", [3]), ("504x96", [1])))
+    assert split.statistics()["cycles"] <= 1.1 * whole.statistics()["cycles"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ("2x3x200x70", [1, 2, 3]),
+        ("300", [0], "d0 mod 128 on partition, d0 floordiv 128"),
+        ("5x300", [1], "d1 mod 128 on partition, d1 floordiv 128, d0"),
+    ],
+)
+def test_a_norm_sums_across_the_partitions(case):
+    assert "matmul" in opcodes(check(layer_norm(*case)))
+
+
+def test_a_sum_of_gathered_rows_loads_them_whole():
+    ids, table, sums = "tensor<128x8xindex>", "tensor<50x64xf32>", "tensor<128x64xf32>"
+    text = f"""func.func @main(%ids: {ids}, %table: {table}, %start: {sums}) -> {sums} {{
+      %r = linalg.generic {{
+          indexing_maps = [affine_map<(i, j, k) -> (i, k)>, affine_map<(i, j, k) -> (i, j)>],
+          iterator_types = ["parallel", "parallel", "reduction"]}}
+          ins(%ids : {ids}) outs(%start : {sums}) {{
+      ^bb0(%id: index, %total: f32):
+        %j = linalg.index 1 : index
+        %x = tensor.extract %table[%id, %j] : {table}
+        %sum = arith.addf %total, %x : f32
+        linalg.yield %sum : f32
+      }} -> {sums}
+      return %r : {sums}
+    }}"""
+    rng = np.random.default_rng(0)
+    floats = (rng.random((rows, 64), np.float32) for rows in (50, 128))
+    figures = check(text, [rng.integers(50, size=(128, 8)), *floats]).statistics()
+    assert figures["dma_bytes"] / (figures["dma_use"] * figures["cycles"]) > 30, "of 97 at best"
+
+
+def test_a_quotient_that_is_exact_stays_exact():
+    t = "tensor<200xf32>"
+    text = f"""func.func @main(%x: {t}) -> {t} {{
+      %c = arith.constant dense<41.0> : {t}
+      %q = arith.divf %x, %c : {t}
+      return %q : {t}
+    }}"""
+    whole = np.arange(200, dtype=np.float32)
+    assert np.array_equal(layline.compile(text, target="trainium")(41 * whole), whole)
+
+
+def test_weights_load_while_earlier_ops_compute():
+    x, w, y = (f"tensor<{shape}xf32>" for shape in ("32x1024", "1024x2048", "32x2048"))
+    slow = "\n".join(f"%v{n + 1} = arith.divf %v{n}, %v0 : {x}" for n in range(14))
+    text = f"""func.func @main(%v0: {x}, %w: {w}, %y: {y}) -> {y} {{
+      {slow}
+      %p = layout.pin %v14 as #layout.tiled<(d0 on partition, d1), space = "sbuf"> : {x}
+      %r = linalg.matmul ins(%p, %w : {x}, {w}) outs(%y : {y}) -> {y}
+      return %r : {y}
+    }}"""
+    first, *others = seeded_inputs(layline.parse(text))
+    figures = check(text, [abs(first) + 1, *others], {1: others[0]}).statistics()
+    assert figures["cycles"] < 0.8 * figures["objective_cycles"]
+    assert figures["predicted_cycles"] == pytest.approx(figures["cycles"], rel=0.1)
