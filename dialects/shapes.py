@@ -7,6 +7,10 @@ from xdsl.dialects.builtin import DYNAMIC_INDEX
 
 _T = TypeVar("_T")
 
+MAX_RANK = 64  # NumPy's limit.
+MAX_ELEMENTS = 1 << 56
+"""With an empty dimension counted as 1. Sizes in bytes then fit in 64 bits, with room to spare."""
+
 
 def filled(static: Iterable[int], dynamic: Iterable[_T]) -> list[int | _T]:
     """Replaces each dynamic entry by the next of `dynamic`, of which it takes no more."""

@@ -18,6 +18,7 @@ from layline.arguments import (
     BorrowedWeights,
     ShapeSource,
     WeightSource,
+    check_kind,
     read_number,
     read_numbers,
     read_shapes,
@@ -25,6 +26,7 @@ from layline.arguments import (
 )
 from layline.dialects.diagnostics import error_at
 from layline.errors import LaylineError
+from layline.files import file_name
 from layline.printing import save
 from layline.progress import Progress
 from layline.ragged.calls import RaggedCalls
@@ -190,6 +192,8 @@ def compile(
         timing_only=timing_only,
         trace=trace,
     )
+    check_kind("target", target, str, "a name")
+    check_kind("entry", entry, str | None, "a function's name")
     _refuse_foreign_options(find_target(target), options)
     with without_garbage_collection(), Progress() as progress:
         imported = None
@@ -258,18 +262,21 @@ def make_options(
     trace: PathLike | None,
 ) -> Options:
     """The options that do not refer to arguments; `build` adds the others."""
+    check_kind("layout", layout, str, "a strategy's name")
+    check_kind("precision", precision, str | None, "a type's name")
+    check_kind("timing_only", timing_only, int | np.bool_ | None, "True or False")
     if layout not in STRATEGIES:
         raise LaylineError(f"unknown layout strategy '{layout}'; choose {', '.join(STRATEGIES)}")
     if precision not in (None, *PRECISIONS):
         raise LaylineError(f"unknown precision '{precision}'; choose {', '.join(PRECISIONS)}")
     return Options(
-        machine=None if machine is None else str(machine),
+        machine=None if machine is None else file_name(machine, "a machine's file"),
         layout=layout,
         threads=check_threads(threads),
-        dump_problem=None if dump_problem is None else str(dump_problem),
+        dump_problem=None if dump_problem is None else file_name(dump_problem, "dump_problem"),
         precision=precision,
         timing_only=bool(timing_only),
-        trace=None if trace is None else str(trace),
+        trace=None if trace is None else file_name(trace, "trace"),
     )
 
 

@@ -5,7 +5,8 @@ import re
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -26,6 +27,11 @@ _T = TypeVar("_T")
 
 KEPT_WEIGHT_BYTES = 16 << 20
 """Up to this total, a model's IR keeps its own copy of the weights."""
+
+
+def check_kind(name: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise LaylineError(f"{name} must be {wanted}, not a {type(value).__name__}")
 
 
 def numbered(
@@ -50,11 +56,17 @@ def read_number(signature: Signature, argument: Arg | None) -> int | None:
     return None if argument is None else next(iter(numbered(signature, [(argument, None)])))
 
 
+def words_of(source: object) -> list[str]:
+    """The items of a list, or the parts between the commas of anything else."""
+    if source is None:
+        return []
+    is_list = np.iterable(source) and not isinstance(source, str | bytes)
+    return list(map(str, cast(Iterable[object], source))) if is_list else str(source).split(",")
+
+
 def read_numbers(signature: Signature, arguments: ArgList | None) -> list[int]:
     """The numbers of the arguments in a list, or in a string such as `arg1,2`."""
-    if isinstance(arguments, Arg):
-        arguments = str(arguments).split(",")
-    return list(numbered(signature, ((key, None) for key in arguments or ())))
+    return list(numbered(signature, ((key, None) for key in words_of(arguments))))
 
 
 def parameter_of(signature: Signature, number: int) -> Parameter:
@@ -75,17 +87,16 @@ def read_named_arrays(
 def read_weights(signature: Signature, source: WeightSource | None) -> dict[int, Any]:
     if isinstance(source, str | os.PathLike):
         return read_named_arrays(signature, source)[0]
-    if source is None or isinstance(source, Mapping):
-        return numbered(signature, (source or {}).items())
-    raise LaylineError(f"weights must be a mapping or a file, not a {type(source).__name__}")
+    check_kind("weights", source, Mapping | None, "a mapping or a file")
+    return numbered(signature, (source or {}).items())
 
 
 def read_shapes(signature: Signature, source: ShapeSource | None) -> dict[int, tuple[int, ...]]:
     """Shapes by argument number, from a mapping or from strings such as `arg0=4x128`."""
     if isinstance(source, Mapping):
-        specs = [f"{key}={'x'.join(map(str, np.ravel(shape)))}" for key, shape in source.items()]
+        specs = [f"{key}={'x'.join(words_of(shape))}" for key, shape in source.items()]
     else:
-        specs = [source] if isinstance(source, str) else list(map(str, source or ()))
+        specs = [source] if isinstance(source, str) else words_of(source)
     hints = [hint for spec in specs for hint in parse_shape_hints([spec]).items()]
     shapes = numbered(signature, hints)
     for number, shape in shapes.items():

@@ -26,19 +26,24 @@ def _cause(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _check_name(path: PathLike) -> None:
-    if "\0" in os.fspath(path):
-        raise LaylineError(f"a file name cannot hold a null character: {os.fspath(path)!r}")
+def file_name(path: object, role: str = "a file") -> str:
+    """`path` as a string, if it could name a file. `role` starts the error if not."""
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str):
+        raise LaylineError(f"{role} is given by its path, not a {type(path).__name__}")
+    if "\0" in name:
+        raise LaylineError(f"a file name cannot hold a null character: {name!r}")
+    return name
 
 
 @contextmanager
 def reading_file(path: PathLike) -> Iterator[None]:
     """Reports a failure to open, read or unpack the file."""
-    _check_name(path)
+    where = place_of(path)
     try:
         yield
     except (OSError, EOFError, zlib.error) as error:
-        raise LaylineError(f"cannot read: {_cause(error)}", place_of(path)) from None
+        raise LaylineError(f"cannot read: {_cause(error)}", where) from None
 
 
 def read_text(path: PathLike, max_bytes: int, *, gunzip: bool = False) -> str:
@@ -47,7 +52,7 @@ def read_text(path: PathLike, max_bytes: int, *, gunzip: bool = False) -> str:
 
 
 def place_of(path: PathLike) -> Location:
-    return Location("<stdin>" if path == "-" else os.fspath(path))
+    return Location("<stdin>" if file_name(path) == "-" else os.fspath(path))
 
 
 def read_bytes(path: PathLike, max_bytes: int, *, gunzip: bool = False) -> bytearray:
@@ -104,8 +109,7 @@ def decode_text(data: bytes | bytearray, where: Location) -> str:
 @contextmanager
 def _scratch_for(path: PathLike) -> Iterator[tuple[Path, Path]]:
     """A path to write, which is gone after the block, and the file that it is meant to become."""
-    _check_name(path)
-    target = Path(path)
+    target = Path(file_name(path))
     try:
         if target.exists() and not target.is_file():  # A device or pipe cannot be replaced.
             yield target, target

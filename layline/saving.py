@@ -1,7 +1,6 @@
 """`Model.save` and `layline.load`. docs/shipping.md defines the format."""
 
 import io
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -75,13 +74,7 @@ class _LoadedModel(Model):
         return _with_weights(_parse(self.program.files[_MODULE], _MODULE), self.program.weights)
 
 
-def _check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise LaylineError(f"a saved model is given by its path, not a {type(path).__name__}")
-
-
 def save(model: Model, path: PathLike) -> None:
-    _check_path(path)
     with replacing(path) as scratch, scratch.open("wb") as file:
         _write(model, file)
 
@@ -111,7 +104,6 @@ def load_function(path: PathLike, threads: int | None) -> Model:
 
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Archive]:
-    _check_path(path)
     with reading_file(path), open(path, "rb") as file:
         yield Archive(file, str(path))
 

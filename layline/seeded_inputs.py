@@ -71,7 +71,9 @@ def _floats(
         return np.asarray(rng.uniform(0.5, 1.5, shape))
     # Later arguments tend to be weights, which must shrink for a deep model to stay finite.
     scale = 1 if first else 1 / sqrt(prod(shape[1:]) or 1)
-    return np.asarray(rng.standard_normal(shape, np.float32) * scale)
+    values = np.asarray(rng.standard_normal(shape, np.float32))
+    values *= scale
+    return values
 
 
 def _integers(rng: np.random.Generator, shape: Sequence[int], need: _Needs, cap: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.func import FuncOp
 
-from layline.arguments import Arg, numbered
+from layline.arguments import Arg, numbered, words_of
 from layline.errors import LaylineError
 from layline.targets.common.signature import Signature
 from layline.transforms.arguments.state import State
@@ -22,7 +22,7 @@ def declare_state(function: FuncOp, source: StateSource | None, bound: Collectio
     if isinstance(source, Mapping):
         entries = [f"{argument}={result}" for argument, result in source.items()]
     else:
-        entries = str(source).split(",") if isinstance(source, Arg) else map(str, source or ())
+        entries = words_of(source)
     pairs = (entry.partition("=") for entry in entries)
     items = (
         (argument, _result_number(name) if equals else None) for argument, equals, name in pairs

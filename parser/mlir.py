@@ -1,7 +1,8 @@
 """xDSL's parser, made quicker, with a location for every op and one kind of error."""
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar, cast
 
@@ -21,6 +22,7 @@ from xdsl.dialects.builtin import (
     UnknownLoc,
 )
 from xdsl.ir import Attribute, Operation, Region, SSAValue, TypeAttribute
+from xdsl.ir.affine import AffineExpr, AffineMap, AffineSet
 from xdsl.parser import Parser, ParserState, UnresolvedOperand
 from xdsl.utils.exceptions import ParseError
 from xdsl.utils.lexer import Input, Span
@@ -35,9 +37,15 @@ from layline.dialects.weights import ParsedHandle, Weight, dense_attr, weight_at
 from layline.errors import LaylineError
 from layline.parser.mlir_constants import dense_array
 from layline.parser.mlir_lexer import Lexer, Token
-
-MAX_NESTING = 64
-"""How deep regions may nest."""
+from layline.parser.mlir_limits import (
+    MAX_DEPTH,
+    MAX_EXPANDED_SPLAT,
+    MAX_EXPANSION,
+    MAX_NESTING,
+    Expansions,
+    is_too_deep,
+    type_fault,
+)
 
 _LARGE_SPLAT = 1 << 16  # Elements beyond which a splat is stored as one value.
 
@@ -82,6 +90,7 @@ class MlirParser(Parser):
         self._remembered: dict[tuple[re.Pattern[str], str], Any] = {}
         self._forward_uses: dict[str, Span] = {}
         self._early_locations: dict[str, LocationAttr] = {}
+        self._expansions = Expansions()
         self._depth = 0
         self._op_start = 0
         self._op_name = ""
@@ -97,6 +106,8 @@ class MlirParser(Parser):
             raise self._error(error.span.start, error.msg) from None
         except RecursionError:
             raise self._error(self.pos, "types, attributes or locations nest too deeply") from None
+        except MemoryError:
+            raise self._error(self.pos, "not enough memory") from None
         except Exception as error:  # xDSL meets malformed text with all kinds of exception.
             subject = f"'{self._op_name}' op" if self._op_name else "the input"
             start = self._op_start if self._op_name else self.pos
@@ -189,7 +200,40 @@ class MlirParser(Parser):
         return parsed
 
     def parse_optional_type(self) -> TypeAttribute | None:
-        return self._remembering(_TYPE, super().parse_optional_type)
+        return self._remembering(_TYPE, self._parse_new_type)
+
+    def _parse_new_type(self) -> TypeAttribute | None:
+        start, type = self.pos, super().parse_optional_type()
+        if type is not None and (fault := type_fault(type)):
+            self.raise_error(fault, start)
+        return type
+
+    def _parse_alias_def(self) -> None:
+        start, name = self.pos, self._token.text
+        super()._parse_alias_def()
+        value = self.attribute_aliases[name]
+        if self._expansions.is_too_large(value) and not isinstance(value, LocationAttr):
+            limit = f"{MAX_EXPANSION} attributes, nested {MAX_DEPTH} deep"
+            self.raise_error(f"an alias may stand for {limit}, at most", start)
+
+    def _check_depth(self, expressions: Iterable[AffineExpr], start: int) -> None:
+        if is_too_deep(expressions):
+            self.raise_error(f"an affine expression may nest {MAX_DEPTH} deep at most", start)
+
+    def parse_affine_map(self) -> AffineMap:
+        start, parsed = self.pos, super().parse_affine_map()
+        self._check_depth(parsed.results, start)
+        return parsed
+
+    def parse_affine_map_of_ssa_ids(self, *args: Any, **kwargs: Any) -> Any:
+        start, parsed = self.pos, super().parse_affine_map_of_ssa_ids(*args, **kwargs)
+        self._check_depth(parsed[0].results, start)
+        return parsed
+
+    def parse_affine_set(self) -> AffineSet:
+        start, parsed = self.pos, super().parse_affine_set()
+        self._check_depth((x for each in parsed.constraints for x in (each.lhs, each.rhs)), start)
+        return parsed
 
     def parse_optional_attribute(self) -> Attribute | None:
         token = self._token
@@ -216,6 +260,10 @@ class MlirParser(Parser):
         self._resume_from(end + 1)
         self.parse_punctuation(":", " and the type of the constant")
         type = self.parse_type()
+        is_compact = isinstance(type, TensorType) and has_dtype(type)
+        count = math.prod(type.get_shape()) if isinstance(type, ShapedType) else 0
+        if not is_compact and count > max(MAX_EXPANDED_SPLAT, 8 * (end - start)):
+            self.raise_error(f"a splat of this type may have {MAX_EXPANDED_SPLAT} elements", start)
         if not isinstance(type, ShapedType) or not has_dtype(type):
             self._resume_from(start)
             return super()._parse_builtin_dense_attr()
@@ -226,7 +274,7 @@ class MlirParser(Parser):
             weight = Weight.of(dense_array(literal.strip(), type))
         except ValueError as error:
             self.raise_error(f"invalid constant of {type}: {error}", start)
-        if weight.splat is not None and weight.size > _LARGE_SPLAT and isinstance(type, TensorType):
+        if weight.splat is not None and weight.size > _LARGE_SPLAT and is_compact:
             return weight_attr(weight, type)
         return dense_attr(weight.array(), type)
 
@@ -271,9 +319,10 @@ class MlirParser(Parser):
         line, column = (_unchecked(IntAttr, data=n) for n in self._line_and_column(position))
         return _unchecked(FileLineColLoc, filename=self._file_attr, line=line, column=column)
 
-    @staticmethod
-    def _with_origin(place: FileLineColLoc, written: LocationAttr | None) -> LocationAttr:
+    def _with_origin(self, place: FileLineColLoc, written: LocationAttr | None) -> LocationAttr:
         if written is None or isinstance(written, UnknownLoc):
+            return place
+        if self._expansions.is_too_large(written):  # It is only a note, so the op can do without.
             return place
         both = _unchecked(ArrayAttr, data=(place, written))
         return _unchecked(FusedLoc, locations=both, metadata=NoneAttr())

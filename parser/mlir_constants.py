@@ -15,8 +15,9 @@ _FLOATS = re.compile(r"(?:\s*+(?:-?[0-9]++(?:\.[0-9]*+(?:[eE][+-]?[0-9]++)?)?|0x
 
 def _check_nesting(literal: str, shape: tuple[int, ...], count: int) -> None:
     expected = "e"
-    if count == math.prod(shape):
-        for size in reversed(shape):
+    written = shape[: shape.index(0) + 1] if 0 in shape else shape
+    if count == math.prod(shape) and math.prod(filter(None, written)) <= len(literal):
+        for size in reversed(written):
             expected = f"[{','.join([expected] * size)}]"
     if "".join(_ELEMENT.sub("e", literal).split()) != expected:
         raise ValueError(f"the literal does not have the shape {list(shape)}")

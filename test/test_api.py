@@ -25,7 +25,7 @@ X = np.arange(200, dtype=np.float32).reshape(2, 100)
 
 
 def compile(source=ADD, **options):
-    return layline.compile(source, target="reference", **options)
+    return layline.compile(source, **{"target": "reference"} | options)
 
 
 def identity(type, name="main"):
@@ -156,6 +156,13 @@ def test_typical_shapes_are_renumbered_after_binding(option, monkeypatch):
         ({"resident": 0}, "does not take --resident"),
         ({"resident": "arg0,1", "weights": {1: X}}, "arg1 cannot be both"),
         ({"threads": 0}, "threads must be"),
+        ({"target": ["cpu"]}, "target must be a name, not a list"),
+        ({"entry": 0}, "entry must be a function's name"),
+        ({"dump_problem": True}, "dump_problem is given by its path, not a bool"),
+        ({"save_mlir": 1}, "given by its path"),
+        ({"shapes": 4}, "cannot read the shape '4'"),
+        ({"state": 1.5}, "'1.5' names no argument"),
+        ({"resident": np.arange(2)}, "does not take --resident"),
         ({"layout": "best"}, "unknown layout strategy"),
         ({"entry": "main"}, "no function @main; the module has @add"),
         ({"source": 3}, "must be a path, IR text, xDSL module or"),

@@ -11,8 +11,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from layline.dialects.layout.algebra import REPLICA, Factor, Layout
-
-_MAX_RANK = 64  # NumPy's limit.
+from layline.dialects.shapes import MAX_RANK
 
 
 @irdl_attr_definition
@@ -98,7 +97,7 @@ def _parse_factor(parser: AttrParser) -> Factor:
         dim, divisor, size = REPLICA, None, copies
     else:
         name = parser.parse_identifier()
-        if not (name[0] == "d" and name[1:].isdigit() and int(name[1:]) < _MAX_RANK):
+        if not (name[0] == "d" and name[1:].isdigit() and int(name[1:]) < MAX_RANK):
             parser.raise_error("expected a dimension, such as d0, or 'copies'", start)
         dim, divisor, size = int(name[1:]), number_after("floordiv"), number_after("mod")
     ragged = number_after("ragged") or 0

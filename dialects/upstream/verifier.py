@@ -1,13 +1,12 @@
 """Verification that finds uses before definitions, and reports one located error."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
 from xdsl.dialects.builtin import FunctionType, ModuleOp, SymbolRefAttr
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation
-from xdsl.irdl.dominance import DominanceInfo
 from xdsl.traits import IsolatedFromAbove, IsTerminator, NoTerminator
 from xdsl.utils.exceptions import VerifyException
 
@@ -76,7 +75,7 @@ class _Verifier:
             return
         with _blaming(op):
             if op._successors:
-                op.verify(verify_nested_ops=False)
+                _check_branch(op)
             _CORRECTED.get(type(op), type(op)).verify_(op)  # pyright: ignore[reportArgumentType]
             if check := tensor.CHECKS.get(op.name):
                 check(op)
@@ -102,20 +101,45 @@ class _Verifier:
 
     def check_region(self, parent: Operation, region: Region) -> None:
         blocks = list(region.blocks)
-        dominance = DominanceInfo(region) if len(blocks) > 1 else None
-        for block in blocks:
-            defined: list[SSAValue] = list(block.args)
-            for other in blocks:
-                if dominance and dominance.strictly_dominates(other, block):
-                    defined += [*other.args, *(value for op in other.ops for value in op.results)]
-            self.visible.update(defined)
-            for op in block.ops:
-                self.check_op(op)
-                self.visible.update(op.results)
-                defined += op.results
-            self.visible.difference_update(defined)
-            if len(blocks) > 1 or not parent.has_trait(NoTerminator):
-                _check_terminated(parent, block)
+        for block, is_entering in _scopes(blocks):
+            if is_entering:
+                self.visible.update(block.args)
+                for op in block.ops:
+                    self.check_op(op)
+                    self.visible.update(op.results)
+                if len(blocks) > 1 or not parent.has_trait(NoTerminator):
+                    _check_terminated(parent, block)
+            else:
+                self.visible.difference_update(block.args, *(op.results for op in block.ops))
+
+
+def _scopes(blocks: Sequence[Block]) -> Iterator[tuple[Block, bool]]:
+    """Enters each block, and leaves it after those that it dominates.
+
+    Dead blocks are dominated by every other, so they come last and see everything before them.
+    """
+    if len(blocks) < 2:
+        yield from ((block, is_entering) for block in blocks for is_entering in (True, False))
+        return
+    import networkx as nx  # xDSL's own analysis takes quadratic time and memory.
+
+    flow = nx.DiGraph({b: list(b.last_op.successors) if b.last_op else [] for b in blocks})
+    tree = nx.DiGraph()
+    tree.add_node(blocks[0])
+    dominators = nx.immediate_dominators(flow, blocks[0])
+    tree.add_edges_from((dominators[b], b) for b in blocks[1:] if b in dominators)
+    for _, block, step in nx.dfs_labeled_edges(tree, blocks[0]):
+        yield block, step == "forward"
+    if len(tree) < len(blocks):
+        order = [*nx.dfs_preorder_nodes(tree, blocks[0]), *(b for b in blocks if b not in tree)]
+        yield from ((block, is_entering) for is_entering in (True, False) for block in order)
+
+
+def _check_branch(op: Operation) -> None:
+    if op.next_op is not None:
+        raise VerifyException("has successors, so it must end its block")
+    if any(block.parent is not op.parent_region() for block in op.successors):
+        raise VerifyException("branches to a block of another region")
 
 
 def _check_terminated(parent: Operation, block: Block) -> None:

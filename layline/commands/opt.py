@@ -116,7 +116,11 @@ class OptMain(xDSLOptMain):
             raise LaylineError(f"in the options of {spec.name}: {error}") from None
 
     def setup_pipeline(self) -> None:
-        self.pipeline = PassPipeline(tuple(map(self.make_pass, parse_pipeline(self.args.passes))))
+        try:
+            specs = list(parse_pipeline(self.args.passes))
+        except ValueError as error:
+            raise LaylineError(f"cannot read the passes: {error}") from None
+        self.pipeline = PassPipeline(tuple(map(self.make_pass, specs)))
         self.pipelines = [(each, list(_stages(each))) for each in self.pipeline.passes]
         running = {part.name for each, parts in self.pipelines for part in (each, *parts)}
         for name in self.args.print_after:

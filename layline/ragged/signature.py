@@ -24,6 +24,7 @@ from layline.parser.kernel_language.declarations import (
 )
 
 _TYPICAL_LENGTH = 12
+_MAX_SLICES = 1 << 24
 
 
 def declarations(function: FuncOp) -> tuple[list[Tensor], list[Tensor]] | None:
@@ -106,6 +107,8 @@ def made_up_sizes(
     for number, tensor in enumerate(arguments):
         if tensor.name in names:
             entry, count = Formula("entry", tensor.name), sizes.of(tensor.shape[0], 0)
+            if count > _MAX_SLICES:
+                raise error_at(function, f"{count} lengths are too many to make up as inputs")
             if entry in totals and count:
                 lengths[number] = rng.multinomial(totals[entry], rng.dirichlet([2.0] * count))
             else:

@@ -19,6 +19,7 @@ from layline import printing
 from layline.dialects.diagnostics import location_of
 from layline.dialects.element_types import dtype_of, element_type_of
 from layline.dialects.weights import Weight, constant_of, make_constant
+from layline.printing import Style
 from layline.reading import save, to_text
 
 
@@ -184,6 +185,38 @@ def test_an_error_quotes_the_line_and_notes_the_origin():
     ]
 
 
+BRANCHES = """func.func @f(%c: i1, %x: f32) -> f32 {
+  cf.br ^top
+^join:
+  return %a : f32
+^top:
+  %a = arith.negf %x : f32
+  cf.cond_br %c, ^left, ^join
+^left:
+  %left = arith.negf %a : f32
+  cf.br ^join
+^dead:
+  %unused = arith.negf %left : f32
+  cf.br ^dead
+}"""
+
+
+def aliases(first, each, count):
+    """`#A` in `each` stands for the alias before."""
+    later = (f"#a{n + 1} = {each.replace('#A', f'#a{n}')}" for n in range(count))
+    return "\n".join([f"#a0 = {first}", *later, ""])
+
+
+def test_a_value_is_visible_in_the_blocks_that_it_dominates():
+    assert to_text(layline.parse(BRANCHES)).count("arith.negf") == 3
+
+
+@pytest.mark.parametrize("each", ["loc(fused[#A, #A])", "loc(callsite(#A at #a0))"])
+def test_a_location_past_the_limits_is_dropped(each):
+    module = layline.parse(aliases('loc("model.py":1:1)', each, 500) + "module {} loc(#a500)")
+    assert "model.py" not in to_text(module, Style(debuginfo=True))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -204,11 +237,22 @@ def test_an_error_quotes_the_line_and_notes_the_origin():
         ("module {" * 100 + "}" * 100, "regions nest more than 64 deep"),
         ("module attributes {a.b = " + "[" * 5000, "nest too deeply"),
         ("module {} loc(#a)\n#a = loc(#a)", "nest too deeply"),
+        (aliases("1", "[#A]", 200), "nested 100 deep"),
+        (aliases("2", "[#A, #A]", 60), "may stand for 65536 attributes"),
+        ("#m = affine_map<(d0) -> (d0" + " + d0" * 5000 + ")>", "may nest 100 deep"),
+        ("#s = affine_set<(d0) : (d0" + " + d0" * 5000 + " >= 0)>", "may nest 100 deep"),
+        ("!t = tensor<" + "1x" * 65 + "f32>", "may have 64 dimensions"),
+        ("!t = memref<0x4294967296x4294967296xf32>", "may multiply to 2^56"),
+        ("!t = tensor<4xi999999999>", "may have 16777215 bits"),
+        ("#c = dense<1> : tensor<100000x100000xi4>", "splat of this type"),
+        ("#c = dense<1.0> : vector<100000x100000xf32>", "splat of this type"),
+        ("#c = dense<[]> : tensor<10000000000x0xf32>", "does not have the shape"),
+        (BRANCHES.replace("return %a", "return %left"), "where it is not defined"),
     ],
     ids=lambda text: text[:30],
 )
 def test_malformed_text(text, message):
-    error = error_of(text)
+    error = error_of(text + "\n")
     assert message in error.message
     assert error.location.line and error.location.source_line
 

@@ -10,15 +10,13 @@ from xdsl.ir import Operation
 
 from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
-from layline.dialects.shapes import filled, fits, format_shape
+from layline.dialects.shapes import MAX_ELEMENTS, filled, fits, format_shape
 from layline.dialects.upstream.tensor import GatherOp
 from layline.transforms.compute.extents import groups_of
 from layline.transforms.evaluator.indexing import grids
 from layline.transforms.evaluator.interpreter import Frame, evaluates
 
 Arrays = list[np.ndarray]
-
-_MAX_ELEMENTS = 2**56
 
 
 def _result_type(op: Operation) -> TensorType:
@@ -34,7 +32,7 @@ def merge_sizes(static: Iterable[int], dynamic: Iterable[np.ndarray]) -> list[in
 
 
 def _checked(op: Operation, shape: list[int]) -> list[int]:
-    if min(shape, default=0) < 0 or prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:
+    if min(shape, default=0) < 0 or prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
         raise error_at(op, f"'{op.name}' cannot make a tensor of sizes {shape}")
     return shape
 
