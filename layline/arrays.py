@@ -1,6 +1,7 @@
 """Reads and writes files of named arrays."""
 
 import os
+import tokenize
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,9 @@ _DAMAGE = (
     TypeError,
     RuntimeError,
     MemoryError,
+    OverflowError,
+    SyntaxError,
+    tokenize.TokenError,
     zipfile.BadZipFile,
 )
 

@@ -1,6 +1,7 @@
 """The one exception that a user's mistake raises."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 _EXCERPT_WIDTH = 160
@@ -42,3 +43,14 @@ class LaylineError(Exception):
             return "\n".join([f"error: {self.message}", *self.notes])
         head = f"{self.location}: error: {self.message}"
         return "\n".join([head, *self.location.excerpt(), *self.notes])
+
+
+@contextmanager
+def located_at(location: Location) -> Iterator[None]:
+    """Gives `location` to an error that has none."""
+    try:
+        yield
+    except LaylineError as error:
+        if error.location is not None:
+            raise
+        raise LaylineError(error.message, location, error.notes) from None

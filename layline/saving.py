@@ -27,8 +27,8 @@ from layline.dialects.diagnostics import location_of, written_location
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import layout_of
 from layline.dialects.weights import ParsedHandle, Weight, weight_attr
-from layline.errors import LaylineError
-from layline.files import reading_file, replacing
+from layline.errors import LaylineError, Location, located_at
+from layline.files import decode_text, reading_file, replacing
 from layline.parser.kernel_language.declarations import Formula
 from layline.printing import Style, to_text
 from layline.ragged.calls import RaggedCalls
@@ -104,7 +104,7 @@ def load_function(path: PathLike, threads: int | None) -> Model:
 
 @contextmanager
 def _opened(path: PathLike) -> Iterator[Archive]:
-    with reading_file(path), open(path, "rb") as file:
+    with reading_file(path), open(path, "rb") as file, located_at(Location(str(path))):
         yield Archive(file, str(path))
 
 
@@ -210,6 +210,8 @@ def _read_function(archive: Archive, threads: int | None, recompile: bool) -> tu
     manifest = archive.manifest
     with archive.reading_manifest():
         target, entry, native = manifest["target"], manifest["entry"], manifest["native"]
+        if not isinstance(target, str) or not isinstance(entry, str):
+            raise TypeError("the target and the entry must be names")
         options = _read_options(manifest["options"], threads)
         names = (f"weights/{number}" for number in range(manifest["weights"]))
         sizes = {name: archive.size(name) for name in names}
@@ -295,7 +297,7 @@ def _print(op: Operation) -> bytes:
 
 def _parse(text: bytes, name: str, verified: bool = True) -> ModuleOp:
     """Ops get back their places in the user's own file."""
-    module = parse_text(text.decode(), name, context(), verified=verified)
+    module = parse_text(decode_text(text, Location(name)), name, context(), verified=verified)
     for subject in _located(module):
         subject.location = cast(Any, written_location(subject.location))
     return module

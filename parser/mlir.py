@@ -99,9 +99,11 @@ class MlirParser(Parser):
         """Parses the whole text. Whatever goes wrong is raised as a located LaylineError."""
         try:
             self._parser_state = ParserState(Lexer(Input(self._text, self._file)))
-            if self._token.kind is Kind.EOF:
-                return ModuleOp([])
-            return self.parse_module(allow_implicit_module)
+            start, is_empty = self._place(self.pos), self._token.kind is Kind.EOF
+            module = ModuleOp([]) if is_empty else self.parse_module(allow_implicit_module)
+            if isinstance(module.location, UnknownLoc):  # The text has no op for it.
+                module.location = start
+            return module
         except ParseError as error:
             raise self._error(error.span.start, error.msg) from None
         except RecursionError:

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 
-from xdsl.dialects.builtin import FunctionType, ModuleOp, SymbolRefAttr
+from xdsl.dialects.builtin import FunctionType, ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation
@@ -60,6 +60,8 @@ class _Verifier:
             for region in op.regions:
                 self.check_region(op, region)
             self.visible = outside
+            if isinstance(op, ModuleOp):
+                _check_symbols(op)
         elif op.name.startswith(_CONTEXT_FREE):
             # The parser shares equal types and attributes, so most ops repeat an earlier one.
             key = (
@@ -133,6 +135,15 @@ def _scopes(blocks: Sequence[Block]) -> Iterator[tuple[Block, bool]]:
     if len(tree) < len(blocks):
         order = [*nx.dfs_preorder_nodes(tree, blocks[0]), *(b for b in blocks if b not in tree)]
         yield from ((block, is_entering) for is_entering in (True, False) for block in order)
+
+
+def _check_symbols(module: ModuleOp) -> None:
+    """xDSL would blame the module."""
+    seen: dict[str, Operation] = {}
+    for op in (op for region in module.regions for block in region.blocks for op in block.ops):
+        name = op.get_attr_or_prop("sym_name")
+        if isinstance(name, StringAttr) and seen.setdefault(name.data, op) is not op:
+            raise error_at(op, f"the symbol @{name.data} is already defined")
 
 
 def _check_branch(op: Operation) -> None:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from layline.errors import LaylineError, Location
-from layline.files import check_output, replacing
+from layline.errors import LaylineError, Location, located_at
+from layline.files import check_output, place_of, replacing
 from layline.interrupts import raising_on_interrupt
 from layline.parser.allocation_problems import ProblemFile, Row, format_csv, read_problem
 from layline.report import require_libraries
@@ -210,12 +210,10 @@ def _allocate(problem: Problem, path: str, args: argparse.Namespace) -> tuple[Al
     limits = {"time_limit": args.timeout, "steps": args.steps}
     minimize = args.minimize_capacity
     try:
-        with raising_on_interrupt() if minimize else nullcontext():
+        with located_at(place_of(path)), raising_on_interrupt() if minimize else nullcontext():
             result = allocate(problem, args.strategy, minimize=minimize, seed=args.seed, **limits)
     except Interrupted as interrupt:
         return interrupt.best, True
-    except LaylineError as error:
-        raise LaylineError(error.message, Location(path)) from None
     return result, False
 
 

@@ -6,7 +6,7 @@ import json
 import math
 import sys
 
-from layline.errors import LaylineError
+from layline.errors import located_at
 from layline.files import place_of
 from layline.interrupts import raising_on_interrupt
 from layline.parser.layout_problems import read_problem
@@ -52,11 +52,8 @@ def run(args: argparse.Namespace) -> int:
     finally:
         gc.enable()
     problem = file.problem.with_limit(None) if args.no_usage_limit else file.problem
-    try:
-        with raising_on_interrupt():
-            solution = solve(problem, args.strategy, args.time_limit)
-    except LaylineError as error:
-        raise LaylineError(error.message, place_of(args.problem)) from None
+    with located_at(place_of(args.problem)), raising_on_interrupt():
+        solution = solve(problem, args.strategy, args.time_limit)
 
     if args.json:
         report = {

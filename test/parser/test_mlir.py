@@ -247,6 +247,7 @@ def test_a_location_past_the_limits_is_dropped(each):
         ("#c = dense<1> : tensor<100000x100000xi4>", "splat of this type"),
         ("#c = dense<1.0> : vector<100000x100000xf32>", "splat of this type"),
         ("#c = dense<[]> : tensor<10000000000x0xf32>", "does not have the shape"),
+        ("func.func private @f()\n" * 2, "@f is already defined"),
         (BRANCHES.replace("return %a", "return %left"), "where it is not defined"),
     ],
     ids=lambda text: text[:30],
