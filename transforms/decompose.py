@@ -11,7 +11,6 @@ from xdsl.rewriter import InsertPoint
 
 from layline.dialects import nn
 from layline.dialects.layout import ConvertOp, layout_of
-from layline.transforms.compute.casts import converted as converted
 from layline.transforms.compute.decomposition import decompose
 from layline.transforms.functions import open_functions
 

@@ -87,7 +87,9 @@ class StaticExecutable(_Simulated):
         if self._options.trace is not None and self._trace is not None:
             with replacing(self._options.trace) as path:
                 path.write_text(self._trace, encoding="utf-8")
-        return results[0] if len(results) == 1 else results or None
+        if self._options.timing_only:
+            return None
+        return results[0] if len(results) == 1 else results
 
     def statistics(self) -> dict[str, float]:
         return dict(self._statistics)

@@ -6,7 +6,7 @@ reductions become `Fold` nodes. Targets price and generate kernels from this for
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -23,6 +23,7 @@ from layline.transforms.compute.expressions import (
     Position,
     Read,
     reindex,
+    rewrite,
     walk,
 )
 from layline.transforms.compute.extents import Extent
@@ -192,6 +193,17 @@ class Formula:
         static = [factor for factor in self.extents[loop] if isinstance(factor, int)]
         return prod(static) if len(static) == len(self.extents[loop]) else None
 
+    def with_roots(self, roots: Sequence[Expr]) -> Formula:
+        new: dict[Index, Index] = dict(zip(self.roots, roots, strict=True))
+        stores = (
+            Store(store.tensor, tuple(new.get(index, index) for index in store.indices), value)
+            for store, value in zip(self.stores, roots, strict=False)
+        )
+        return replace(self, stores=tuple(stores))
+
+    def rewrite(self, rule: Callable[[Expr], Expr | None]) -> Formula:
+        return self.with_roots(rewrite(self.roots, rule))
+
     def merged(self, outer: int, inner: int) -> Formula:
         """`inner` runs on through `outer`, which stays as a loop of one trip.
 
@@ -200,17 +212,13 @@ class Formula:
         """
         loops = {loop: Affine.of_loop(loop) for loop in self.extents} | {outer: Affine()}
         extents = {**self.extents, outer: (), inner: self.extents[outer] + self.extents[inner]}
-        roots = dict(zip(self.roots, reindex(self.roots, loops), strict=True))
         stores = tuple(
             Store(
-                store.tensor,
-                tuple(
-                    i.substitute(loops) if isinstance(i, Affine) else roots[i]
-                    for i in store.indices
-                ),
-                roots[store.value],
+                tensor,
+                tuple(i.substitute(loops) if isinstance(i, Affine) else i for i in at),
+                value,
             )
-            for store in self.stores
+            for tensor, at, value in self.with_roots(reindex(self.roots, loops)).stores
         )
         kept = tuple(loop for loop in self.loops if loop != outer)
         return replace(self, loops=kept, extents=extents, stores=stores)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from math import frexp
@@ -16,6 +16,7 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import dtype_of
 from layline.dialects.tensor_types import shape_of
 from layline.targets.trainium.steps import arity_of, identity_of
+from layline.transforms.compute.casts import converted, unwidened
 from layline.transforms.compute.expressions import (
     INDEX,
     Apply,
@@ -24,6 +25,7 @@ from layline.transforms.compute.expressions import (
     Gather,
     Position,
     Read,
+    affine_of,
     apply,
     reindex,
     rewrite,
@@ -33,7 +35,6 @@ from layline.transforms.compute.formulas import Carried, Fold, Formula, Index, L
 from layline.transforms.compute.indexing import Affine, loop_indices
 from layline.transforms.compute.inlining import formulas_of
 from layline.transforms.compute.scalar_regions import OpaqueOpError, index_arithmetic, read_block
-from layline.transforms.decompose import converted
 
 _LONGEST_SCAN_SHARE = 32  # Bytes of SBUF for each element of a row that is scanned at once.
 _SMALL = 1e-30
@@ -89,20 +90,16 @@ def factors_of(fold: Fold) -> tuple[Expr, Expr] | None:
     """The two factors of a sum of products, in the narrowest type that holds both."""
     match reducer_of(fold):
         case ("addf", Apply("arith.mulf", (left, right))) if left is not right:
-            first, second = _unwidened(left), _unwidened(right)
+            first, second = unwidened(left), unwidened(right)
             return (first, second) if first.type == second.type else (left, right)
     return None
-
-
-def _unwidened(expr: Expr) -> Expr:
-    return expr.children[0] if isinstance(expr, Apply) and expr.name == "arith.extf" else expr
 
 
 def formulas_for(op: Operation, sbuf_bytes: int) -> list[Formula]:
     """The formulas of a compute op, before `normalized`."""
     formulas = formulas_of(op)
     if isinstance(op, nn.AttentionOp):
-        return [_rewritten(formula, _narrow_weights) for formula in formulas]
+        return [formula.rewrite(_narrow_weights) for formula in formulas]
     if not isinstance(op, nn.ScanOp):
         return formulas
     (stepwise,) = formulas
@@ -135,25 +132,12 @@ def _narrow_weights(expr: Expr) -> Expr | None:
     return None
 
 
-def _rewritten(formula: Formula, rule: Callable[[Expr], Expr | None]) -> Formula:
-    return _with_roots(formula, rewrite(formula.roots, rule))
-
-
-def _with_roots(formula: Formula, roots: Sequence[Expr]) -> Formula:
-    new: dict[Index, Index] = dict(zip(formula.roots, roots, strict=True))
-    stores = (
-        Store(store.tensor, tuple(new.get(index, index) for index in store.indices), value)
-        for store, value in zip(formula.stores, roots, strict=False)
-    )
-    return replace(formula, stores=tuple(stores))
-
-
 def normalized(formula: Formula, op: Operation) -> Formula:
     """Every `Read` is linear and in range, and every fold that can starts from its identity."""
     for loop in formula.extents:
         if formula.static_extent(loop) is None:
             raise error_at(op, "the trainium target needs sizes that the arguments' shapes fix")
-    formula = _rewritten(_with_shared_loops(formula), lambda e: _simplified(e, formula, op))
+    formula = _with_shared_loops(formula).rewrite(lambda e: _simplified(e, formula, op))
     stores = (
         store._replace(indices=_indices(store.indices, _shape(store), formula))
         for store in formula.stores
@@ -169,7 +153,7 @@ def _indices(indices: Sequence[Index], shape: Sequence[int], formula: Formula) -
     """Those that are linear and certain to be in range as `Affine`, the others as expressions."""
     found: list[Index] = []
     for index, size in zip(indices, shape, strict=True):
-        affine = index if isinstance(index, Affine) else _affine(index)
+        affine = index if isinstance(index, Affine) else affine_of(index)
         if affine is not None and affine.is_linear:
             reach = [n * ((formula.static_extent(k) or 1) - 1) for k, n in _terms(affine)]
             low = affine.constant + sum(min(each, 0) for each in reach)
@@ -182,18 +166,6 @@ def _indices(indices: Sequence[Index], shape: Sequence[int], formula: Formula) -
 
 def _terms(index: Affine) -> list[tuple[int, int]]:
     return [(loop, factor) for loop, factor in index.terms if isinstance(loop, int)]
-
-
-def _affine(expr: Expr) -> Affine | None:
-    match expr:
-        case Position(index):
-            return index
-        case Constant(int(value)):
-            return Affine((), value)
-        case Apply("arith.addi", (left, right)):
-            first, second = _affine(left), _affine(right)
-            return None if first is None or second is None else first + second
-    return None
 
 
 def gather_indices(gather: Gather, formula: Formula) -> tuple[Index, ...]:
@@ -310,4 +282,4 @@ def _with_shared_loops(formula: Formula) -> Formula:
         return None
 
     moved = reindex(formula.roots, {loop: Affine.of_loop(name) for loop, name in names.items()})
-    return _with_roots(formula, rewrite(moved, rename))
+    return formula.with_roots(rewrite(moved, rename))
