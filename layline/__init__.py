@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from layline.errors import LaylineError
 
 if TYPE_CHECKING:
-    from layline.api import Model, compile
+    from layline.api import compile
+    from layline.model import Model
     from layline.pytorch.decorator import kernel
     from layline.ragged.batch import Ragged
     from layline.reading import context, parse
@@ -16,7 +17,7 @@ __all__ = ["LaylineError", "Model", "Ragged", "compile", "context", "kernel", "l
 
 # Loaded on first use, so that the solvers and `layline --help` never pay for xDSL.
 _LAZY = {
-    "Model": "api",
+    "Model": "model",
     "Ragged": "ragged.batch",
     "compile": "api",
     "context": "reading",

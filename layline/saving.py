@@ -20,16 +20,16 @@ from xdsl.dialects.builtin import (
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import Block, BlockArgument, Operation
 
-from layline.api import Model, PathLike, check_threads
 from layline.archive import Archive, Member, write_archive
+from layline.building import check_threads
 from layline.dialects import memory
 from layline.dialects.diagnostics import location_of, written_location
 from layline.dialects.element_types import dtype_of
 from layline.dialects.layout import layout_of
 from layline.dialects.weights import ParsedHandle, Weight, weight_attr
 from layline.errors import LaylineError, Location, located_at
-from layline.files import decode_text, reading_file, replacing
-from layline.parser.kernel_language.declarations import Formula
+from layline.files import PathLike, decode_text, reading_file, replacing
+from layline.model import Model
 from layline.printing import Style, to_text
 from layline.ragged.calls import RaggedCalls
 from layline.reading import context, parse_text, without_garbage_collection
@@ -144,12 +144,7 @@ def _write(model: Model, file: IO[bytes]) -> None:
 
         manifest["torch"] = describe(model.convention)
     if model.ragged_calls is not None:
-        known = model.ragged_calls._constant.known
-        manifest["ragged"] = [
-            [size.kind, size.name, np.asarray(value).tolist()]
-            for size, value in known.items()
-            if isinstance(size, Formula)
-        ]
+        manifest["ragged"] = model.ragged_calls.bound_sizes()
     write_archive(file, manifest, members)
 
 
@@ -266,14 +261,9 @@ def _restore_state(model: Model, members: Sequence[str | None], archive: Archive
 
 
 def _restore_ragged_calls(model: Model, function: FuncOp, known: Sequence[Sequence[Any]]) -> None:
-    """`known` has the sizes and lengths that came from arguments which are now weights."""
     if calls := RaggedCalls.of(function, Signature.of(function), {}):
-        for kind, name, value in known:
-            lengths = isinstance(value, list)
-            calls._constant.learn(
-                Formula(kind, name), np.array(value, np.int64) if lengths else value
-            )
-        model.__call__, model.ragged_calls = calls.around(model.__call__), calls
+        calls.restore_bound_sizes(known)
+        model.take_ragged_values(calls)
 
 
 def _with_weights(module: ModuleOp, weights: Sequence[np.ndarray]) -> ModuleOp:

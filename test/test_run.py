@@ -155,7 +155,7 @@ class Simulator(ReferenceTarget):
 
 def test_a_simulator_gets_its_options_and_reports_cycles(run, monkeypatch):
     target, model = Simulator(), MODELS / "jax_mlp.mlir"
-    monkeypatch.setattr("layline.api.find_target", lambda name: target)
+    monkeypatch.setattr("layline.building.find_target", lambda name: target)
     data = np.load(MODELS / "jax_mlp.npz")
     np.savez("w.npz", arg1=data["arg1"])
     options = "--weights", "w.npz", "--resident", "arg3,2", "--trace", "t", "--precision", "bf16"

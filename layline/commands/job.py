@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layline import api
+from layline import building
 from layline.arguments import (
     parameter_of,
     read_named_arrays,
@@ -20,6 +20,7 @@ from layline.arguments import (
 )
 from layline.errors import LaylineError, Location
 from layline.files import check_output
+from layline.model import Model
 from layline.seeded_inputs import candidate_inputs
 from layline.state import call_with_state, declare_state
 from layline.targets.common.stored import logical_signature
@@ -55,7 +56,7 @@ class Job:
         self, args: argparse.Namespace, timing_only: bool = False, trace: str | None = None
     ) -> None:
         self.target: str = args.target or "cpu"
-        self.options = api.make_options(
+        self.options = building.make_options(
             machine=args.machine,
             layout=args.layout or "optimal",
             threads=args.threads,
@@ -66,12 +67,12 @@ class Job:
         )
         _check_outputs(args)
         source = "-" if args.model == "-" else Path(args.model)  # Never taken for IR text.
-        self.module, self.function = api.read_model(source, args.entry)
+        self.module, self.function = building.read_model(source, args.entry)
         self.signature = signature = logical_signature(self.function)
         self.weights = read_weights(signature, args.weights)
         self.shapes = read_shapes(signature, args.shape)
         declare_state(self.function, args.state, self.weights)
-        self.free = api.free_arguments(signature, self.weights)
+        self.free = building.free_arguments(signature, self.weights)
         self.resident = read_numbers(signature, args.resident)
         self.mask = read_number(signature, args.mask)
 
@@ -101,15 +102,15 @@ class Job:
             self._candidates = chain([first], rest)
             self.shapes = {n: x.shape for n, x in zip(self.free, first, strict=True)} | self.shapes
 
-    def build(self, progress: Callable[[str], None] = lambda step: None) -> api.Model:
+    def build(self, progress: Callable[[str], None] = lambda step: None) -> Model:
         model = self.module, self.function, self.target, self.options
-        return api.build(*model, self.weights, self.shapes, self.resident, self.mask, progress)
+        return building.build(*model, self.weights, self.shapes, self.resident, self.mask, progress)
 
     def lower(self, progress: Callable[[str], None]) -> None:
         model = self.module, self.function, self.target, self.options
-        api.lower(*model, self.weights, self.shapes, self.resident, self.mask, progress)
+        building.lower(*model, self.weights, self.shapes, self.resident, self.mask, progress)
 
-    def run(self, model: api.Model) -> Run:
+    def run(self, model: Model) -> Run:
         """On the inputs that were given, or on the first made-up ones that the model accepts."""
         if self._given is not None:
             return self.run_on(model, self._given)
@@ -122,7 +123,7 @@ class Job:
         note = "note: the inputs were made up; set their sizes with --shape, or give --inputs"
         raise LaylineError(errors[0].message, errors[0].location, [*errors[0].notes, note])
 
-    def run_on(self, model: api.Model, inputs: Arrays) -> Run:
+    def run_on(self, model: Model, inputs: Arrays) -> Run:
         seconds = 0.0
 
         def call(*arguments: np.ndarray) -> Arrays:
@@ -160,10 +161,10 @@ class SavedJob(Job):
         self.signature = logical_signature(self.function)
         self.weights, self.resident, self.mask = {}, [], None
         self.shapes = read_shapes(self.signature, args.shape)
-        self.free = api.free_arguments(self.signature, {})
+        self.free = building.free_arguments(self.signature, {})
 
     def _initial_state(self, number: int) -> np.ndarray:
         return self._model.state[number]
 
-    def build(self, progress: Callable[[str], None] = lambda step: None) -> api.Model:
+    def build(self, progress: Callable[[str], None] = lambda step: None) -> Model:
         return self._model

@@ -77,6 +77,19 @@ class RaggedCalls:
             return None
         return RaggedCalls(arguments, results, signature, bound)
 
+    def bound_sizes(self) -> list[list[Any]]:
+        """As JSON data, the sizes and lengths that came from arguments which are now weights."""
+        return [
+            [size.kind, size.name, np.asarray(value).tolist()]
+            for size, value in self._constant.known.items()
+            if isinstance(size, Formula)
+        ]
+
+    def restore_bound_sizes(self, listed: Sequence[Sequence[Any]]) -> None:
+        for kind, name, value in listed:
+            size = np.array(value, np.int64) if isinstance(value, list) else value
+            self._constant.learn(Formula(kind, name), size)
+
     def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def call(*values: Any) -> Any:
             if len(values) == len(self._free) and all(type(v) is np.ndarray for v in values):
