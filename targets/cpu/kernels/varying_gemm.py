@@ -48,6 +48,8 @@ class VaryingGemm(Gemm):
         self.b.cases(self.b.ceildiv(columns, self.product.lanes), fewer, panel)
 
     def multiply(self, kernel: Microkernel, sums: list[Steps], top: Index, start: Index) -> Tile:
+        *whole, last = kernel.masks  # A panel has no more vectors than it needs.
+        kernel = replace(kernel, masks=[*(None for _ in whole), last])
         if self.stage is None:
             return kernel.run(sums)
         b, (steps,), lanes, element = self.b, sums, kernel.lanes, self.fold.type
