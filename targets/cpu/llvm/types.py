@@ -63,21 +63,19 @@ def is_half(element: Element) -> bool:
     return isinstance(element, builtin.BFloat16Type | builtin.Float16Type)
 
 
-def register_type(element: Element, lanes: int | None = None) -> Type:
+def register_type(element: Element) -> Type:
     """The type that arithmetic works in. bf16 and f16 live in f32 registers."""
     if isinstance(element, ir.Type):
-        scalar = element
-    elif isinstance(element, builtin.Float32Type) or is_half(element):
-        scalar = F32
-    elif isinstance(element, builtin.Float64Type):
-        scalar = F64
-    elif isinstance(element, builtin.IndexType):
-        scalar = I64
-    elif isinstance(element, builtin.IntegerType):
-        scalar = ir.IntType(element.width.data)
-    else:
-        raise LaylineError(f"the cpu target does not support the element type {element}")
-    return vector_of(scalar, lanes)
+        return element
+    if isinstance(element, builtin.Float32Type) or is_half(element):
+        return F32
+    if isinstance(element, builtin.Float64Type):
+        return F64
+    if isinstance(element, builtin.IndexType):
+        return I64
+    if isinstance(element, builtin.IntegerType):
+        return ir.IntType(element.width.data)
+    raise LaylineError(f"the cpu target does not support the element type {element}")
 
 
 def memory_type(element: Element, lanes: int | None = None) -> Type:
