@@ -22,10 +22,11 @@ from fuzzing.programs import family_of
 from fuzzing.trials import AGREED, CRASHED, MACHINES, MISMATCHED, REFUSED, STRATEGIES, Outcome
 
 _MOST_CPU_SECONDS = 60
+_DIED = Outcome(CRASHED, f"the process died, or took over {_MOST_CPU_SECONDS} CPU-seconds")
 _STATUSES = (AGREED, REFUSED, MISMATCHED, CRASHED)
 
 
-def _seeds(text):
+def seed_range(text):
     first, _, stop = text.partition(":")
     return range(int(first), int(stop) if stop else int(first) + 1)
 
@@ -33,7 +34,7 @@ def _seeds(text):
 def _parser():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("seeds", type=_seeds, nargs="*", help="a seed, or a range such as 0:1000")
+    add("seeds", type=seed_range, nargs="*", help="a seed, or a range such as 0:1000")
     add("--targets", nargs="+", choices=list(MACHINES), default=list(MACHINES))
     add("--machines", nargs="+", choices=sorted({m for each in MACHINES.values() for m in each}))
     add("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
@@ -60,31 +61,31 @@ def _trials(arguments):
                 yield trials.draw(seed, target, machines, arguments.strategies)
 
 
-def _run_in_worker(trial):
-    faulthandler.enable(sys.__stderr__)
+def _limited(function, job):
+    faulthandler.enable(sys.__stderr__, all_threads=False)
     signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
+    return function(job)
+
+
+def in_worker(function, jobs):
+    """Each job with its result from another process, or with None if it killed that process."""
+    pool = ProcessPoolExecutor(1)
+    for job in jobs:
+        try:
+            yield job, pool.submit(_limited, function, job).result()
+        except BrokenProcessPool:
+            yield job, None
+            pool = ProcessPoolExecutor(1)
+    pool.shutdown()
+
+
+def _timed(trial):
     start = time.process_time()
     try:
         outcome = trials.run(trial)
     except Exception:  # A fault of the generator, the parser or the reference.
         outcome = Outcome(CRASHED, traceback.format_exc())
     return outcome, time.process_time() - start
-
-
-def _outcomes(planned):
-    """Runs the trials in another process, so that one which kills it can be named."""
-    pool = ProcessPoolExecutor(1)
-    for trial in planned:
-        try:
-            yield trial, *pool.submit(_run_in_worker, trial).result()
-        except BrokenProcessPool:
-            yield (
-                trial,
-                Outcome(CRASHED, f"the process died, or took over {_MOST_CPU_SECONDS} s"),
-                0,
-            )
-            pool = ProcessPoolExecutor(1)
-    pool.shutdown()
 
 
 def _reproducer(trial):
@@ -120,7 +121,8 @@ def main(argv=None):
             print(*(trials.Case(trial, folder).describe() for trial in planned), sep="\n")
             return 0
         log = arguments.log or Path(folder) / "log"
-        for trial, outcome, seconds in _outcomes(planned):
+        for trial, result in in_worker(_timed, planned):
+            outcome, seconds = result or (_DIED, 0)
             records.append({**trial._asdict(), **outcome._asdict(), "seconds": round(seconds, 3)})
             with log.open("a") as file:
                 print(json.dumps(records[-1]), file=file)

@@ -68,3 +68,12 @@ def test_a_stride_of_zero_is_refused_unless_there_is_one_element(target, stride)
     assert model(x, 1, 0).tolist() == [5]
     with pytest.raises(layline.LaylineError, match="stride"):
         model(x, 2, 0)
+
+
+def test_trainium_finds_a_size_that_a_cast_hides():
+    text = """func.func @main(%x: tensor<4xf32>) -> tensor<?xf32> {
+      %y = tensor.cast %x : tensor<4xf32> to tensor<?xf32>
+      %r = nn.softmax %y axes [0] : tensor<?xf32> -> tensor<?xf32>
+      return %r : tensor<?xf32>
+    }"""
+    check(text, [4], "trainium")

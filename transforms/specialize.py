@@ -49,7 +49,7 @@ class SpecializePass(ModulePass):
             for number in dynamic_arguments(function):
                 _fix(function, number, shapes.get(number))
         # Sizes stop at pins and nn ops, so each round takes them past the next of those.
-        while shapes and any(map(_is_barrier, op.walk())):
+        while any(map(_is_barrier, op.walk())):
             for group in [each for each in op.walk() if isinstance(each, nn.FusedOp)]:
                 dissolve(group, PatternRewriter(group))
             GeneralizePass().apply(ctx, op)

@@ -1,5 +1,6 @@
 """Steps that work element by element, reduce, scan or gather, on every element type."""
 
+from functools import partial
 from math import inf, prod
 
 import numpy as np
@@ -111,6 +112,8 @@ def chain(b, x):
         other, name = b.partner(x.shape, x.element), b.pick("add", "sub", "mul")
         if other.type == x.type and b.chance(0.5):
             x = b.like(x, f"arith.{name}{suffix} {x.name}, {other.name} : RESULT")
+        elif b.upstream:  # LLVM has dropped the named forms.
+            x = b.generate(b.extents(x), x.element, partial(b.op, name), x, other.at())
         else:
             init = b.empty(b.dims(x), x.element)
             x = b.like(x, f"linalg.{name} ins({typed([x, other])}) outs({typed([init])}) -> RESULT")
@@ -166,7 +169,7 @@ def reduce(b, x, combiner=None):
     terms = prod(x.shape[axis] for axis in over)
     name, identity = combiner or _combiner(b, x.element)
     start = b.pick(identity, identity, None) if terms else None
-    if not over or b.chance(0.7):
+    if not over or b.chance(0.7) or (b.upstream and start is None):
         result = b.fold(name, x, over, start)
     else:
         kept = {loop: dim for loop, dim in b.extents(x).items() if loop not in over}

@@ -76,7 +76,7 @@ class _NoisyFrame(Frame):
             return x
         step = float(ml_dtypes.finfo(dtype).smallest_subnormal)
         wide = x.astype(np.float64)
-        change = self.noise.uniform(-1, 1, x.shape) * (unit * np.abs(wide) + step * (wide != 0))
+        change = self.noise.uniform(-1, 1, x.shape) * (unit * np.abs(wide) + step)
         return np.where(np.isfinite(wide), wide + change, wide).astype(dtype)
 
     def run_op(self, op):
