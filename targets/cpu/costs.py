@@ -15,10 +15,10 @@ from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans import Planner, is_addressable
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.attention import attention_orders
-from layline.targets.cpu.plans.loops import conversion_cycles
+from layline.targets.cpu.plans.loops import conversion_cycles, native_lanes
 from layline.targets.cpu.plans.products import Product, best_tile, products
 from layline.transforms.arguments.typical_sizes import TypicalSizes
-from layline.transforms.compute.expressions import Read
+from layline.transforms.compute.expressions import Gather, Read
 from layline.transforms.compute.formulas import Access
 from layline.transforms.compute.inlining import COMPUTE_OPS
 from layline.transforms.compute.kernels import outside_values, tied_inits
@@ -64,6 +64,8 @@ class _CpuOffer(Offer):
         if planner.attention:
             self._wish_for_attention()
         self._wish_for_products()
+        if not self.is_anchor:
+            self._wish_for_gathers()
 
     def wishes(self) -> Domains:
         return self._wishes
@@ -113,6 +115,23 @@ class _CpuOffer(Offer):
             self._wish(broadcast.tensor, self._ending_in(broadcast, channels))
             self._wish(role.vector.read.tensor, self._packed(role))
 
+    def _wish_for_gathers(self) -> None:
+        """Where lanes would be gathered one by one, as in resizing, another axis may go last."""
+        placed, store = self._placed(self.plain), self.formula.stores[0]
+        gathers = [access for access in self.formula.accesses if isinstance(access, Gather)]
+        if not gathers or not self.formula.loops or self.formula.ordered:
+            return
+        *others, last = placed.by_distance(store, self.formula.loops)
+        lanes = native_lanes(placed, self.formula.accesses)
+        uneven = [g for g in gathers if any(placed.step(i, last) is None for i in g.indices)]
+        for loop in reversed(others) if uneven else ():
+            steps = [{placed.step(index, loop) for index in g.indices} for g in uneven]
+            if placed.size(loop) >= lanes and all(each == {0, 1} for each in steps):
+                for access in (store, *uneven):
+                    if not self._wishes[access.tensor]:
+                        self._wish(access.tensor, self._ending_in(access, [loop]))
+                return
+
     def _ending_in(self, access: Access, loops: Sequence[int | None]) -> Layout:
         """Row-major, except that the dimensions which these loops index come last, in order."""
 
@@ -144,6 +163,8 @@ class _CpuOffer(Offer):
         for role in products(self._placed(layouts)) if columns else ():
             if role.column in columns and (tensor := role.vector.read.tensor) in self.constants:
                 yield {tensor: self._packed(role).simplified(shape_of(tensor))}
+                if 2 * role.placed.size(role.column) <= role.lanes:  # Dot products may do better.
+                    yield {tensor: self._ending_in(role.vector.read, role.depth)}
 
     def _filters(self, layouts: Mapping[SSAValue, Layout]) -> dict[SSAValue, Layout]:
         """A constant that a fold reads, such as a depthwise filter, ends as the result does."""

@@ -77,6 +77,15 @@ class Gemm:
             self.partials = self.b.scratch(
                 self.fold.type, self.block_tiles * schedule.rows * self.width
             )
+        longest = self.stretch if isinstance(self.stretch, int) else schedule.depth
+        self.wide_rows = None
+        is_bounded = isinstance(self.stretch, int) or self.partials is not None
+        if product.widens_rows and len(self.sums) == 1 and is_bounded:
+            # An odd number of cache lines keeps the rows in different sets.
+            per_line = CACHE_LINE // bytes_of(self.fold.type)
+            self.pitch = (-(-longest // per_line) | 1) * per_line
+            if schedule.rows * self.pitch * bytes_of(self.fold.type) <= _MAX_PARTIAL_BYTES:
+                self.wide_rows = self.b.scratch(self.fold.type, schedule.rows * self.pitch)
 
     def _stretches(self) -> tuple[Index, Index]:
         """The trips of the sum's outermost loop in each stretch, and the number of stretches."""
@@ -167,6 +176,8 @@ class Gemm:
                         source_at(each.inside(self.origin), product.broadcast).moved(b, shift)
                         for each in scopes
                     ]
+                    if self.wide_rows is not None:
+                        sources = self._widened(sources, sums[0].trips)
                     self._fetch_ends(scopes, column, len(masks))
                     kernel = Microkernel(
                         b,
@@ -183,6 +194,17 @@ class Gemm:
                     self._accumulate(totals, place, stretch.index, finish)
 
                 self._for_height(tile.index, run)
+
+    def _widened(self, rows: list[Source], length: Index) -> list[Source]:
+        b, lanes, element = self.b, self.product.lanes, self.fold.type
+        wide = [Source(self.wide_rows, element).moved(b, n * self.pitch) for n in range(len(rows))]
+        whole = b.sub(length, b.urem(length, lanes))
+        for start, stop, step, width in ((0, whole, lanes, lanes), (whole, length, 1, None)):
+            if not is_constant(b.sub(stop, start), 0):
+                with b.loop(start, stop, step) as trip:
+                    for row, copy in zip(rows, wide, strict=True):
+                        b.write(copy.pointer, trip.index, element, row.load(b, trip.index, width))
+        return wide
 
     def _row(self, scope: Scope, row: Index) -> Scope:
         return scope.inside(self.frame.point(self.formula, self.product.rows, row))

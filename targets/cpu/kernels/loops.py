@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from layline.targets.cpu.dialect import LoopSchedule
 from layline.targets.cpu.kernels.frame import Frame
+from layline.targets.cpu.kernels.kept_terms import with_kept_terms
 from layline.targets.cpu.kernels.scope import Scope
 from layline.targets.cpu.kernels.squares import Squares
 from layline.targets.cpu.llvm.builder import Index
@@ -20,7 +21,7 @@ _SMALL_BODY = 48  # Expressions; a larger body has parallelism enough in one vec
 
 
 def emit_loops(frame: Frame, placed: Placed, schedule: LoopSchedule) -> None:
-    placed = replace(placed, formula=unrolled(placed.formula))
+    placed = replace(placed, formula=with_kept_terms(unrolled(placed.formula), schedule))
     points = frame.size(placed.formula, *placed.formula.loops)
     nest = _Nest(frame, placed, schedule)
     runs = frame.b.compare("!=", points, 0)

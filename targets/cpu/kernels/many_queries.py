@@ -20,9 +20,9 @@ from layline.targets.cpu.kernels.microkernel import (
     stride_of,
 )
 from layline.targets.cpu.kernels.scope import Lanes, Scope
-from layline.targets.cpu.kernels.squares import transposed
 from layline.targets.cpu.llvm import vector_math
 from layline.targets.cpu.llvm.builder import Index
+from layline.targets.cpu.llvm.transposes import transposed
 from layline.targets.cpu.llvm.types import Value, constant
 from layline.targets.cpu.plans.attention import Attention
 from layline.transforms.compute.formulas import Access

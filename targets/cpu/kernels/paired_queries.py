@@ -13,9 +13,9 @@ from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.many_queries import ManyQueries
 from layline.targets.cpu.kernels.microkernel import Source, Steps, source_at
 from layline.targets.cpu.kernels.scope import Scope
-from layline.targets.cpu.kernels.squares import transposed
 from layline.targets.cpu.llvm import vector_math
 from layline.targets.cpu.llvm.builder import Index
+from layline.targets.cpu.llvm.transposes import transposed
 from layline.targets.cpu.llvm.types import I16, I32, Value, constant
 from layline.targets.cpu.plans.attention import Attention
 

@@ -13,11 +13,13 @@ from xdsl.dialects.builtin import f32
 from xdsl.ir import Operation
 
 from layline.targets.cpu.kernels.frame import Frame
+from layline.targets.cpu.kernels.kept_terms import Kept
 from layline.targets.cpu.llvm import arithmetic, strided, vector_math
 from layline.targets.cpu.llvm.builder import Index
+from layline.targets.cpu.llvm.transposes import transposed
 from layline.targets.cpu.llvm.types import Value, constant, lanes_of
 from layline.targets.cpu.plans.access import Placed
-from layline.targets.cpu.plans.loops import IDENTITIES, fold_lanes, lanes_for
+from layline.targets.cpu.plans.loops import IDENTITIES, fold_lanes, fold_lanes_apart, lanes_for
 from layline.transforms.compute import formulas
 from layline.transforms.compute.expressions import (
     INDEX,
@@ -241,6 +243,9 @@ class Scope:
                     message,
                 )
                 return self.known[value]
+            case Kept(store):
+                self.store(store)
+                return self.known[store.value]
             case Fold():
                 return self._fold(expr)
             case Apply(
@@ -298,6 +303,10 @@ class Scope:
     def _is_below(self, index: Expr, size: Index) -> Index:
         """Whether an index is in range. One that moves evenly need only be so at both ends."""
         b, lanes = self.b, self.lanes
+        if isinstance(index, Position) and index.index.loop is not None and isinstance(size, int):
+            extent = self.placed.formula.static_extent(index.index.loop)
+            if extent is not None and extent <= size:
+                return True
         step = lanes and self.placed.step(index, lanes.loop)
         if not lanes or not step or abs(step) > _LARGEST_STEP:
             return b.compare("<", self.known[index], size, unsigned=True)
@@ -310,6 +319,8 @@ class Scope:
     def _fold(self, fold: Fold) -> Value:
         placed, varies = self.placed, self._varies(fold)
         across = None if varies else fold_lanes(placed, fold)
+        if varies and self.lanes and (apart := fold_lanes_apart(placed, fold, self.lanes.loop)):
+            return self._fold_apart(fold, self.lanes, *apart)
         loops = [loop for loop in fold.loops if loop != across]
         combiner = fold.combiner()
         body = walk(*fold.updates)
@@ -374,6 +385,51 @@ class Scope:
         scope = self.inside({}, known={fold.carried(n): total for n, total in enumerate(totals)})
         return [scope.spread(scope.value(update)) for update in fold.updates]
 
+    def _fold_apart(self, fold: Fold, lanes: Lanes, loop: int, name: str, term: Expr) -> Value:
+        """Each lane has a vector of running values along `loop`. A transpose joins them."""
+        b, identity, width = self.b, IDENTITIES[name], lanes_for(self.placed, loop, 1)
+        init = self.spread(self.known[fold.inits[0]])
+        last = lanes.width if lanes.active is None else b.min(lanes.active, lanes.width)
+        counters = {**self.counters, **dict.fromkeys(fold.loops, 0)}
+        first = counters[lanes.loop]
+        rows = [b.add(first, b.min(lane, b.sub(last, 1))) for lane in range(lanes.width)]
+
+        def combine(left: Value, right: Value) -> Value:
+            return arithmetic.apply(b, name, [left, right], [fold.type] * 2, fold.type)
+
+        def step(scope: Scope, partials: list[Value]) -> list[Value]:
+            combined: list[Value] = []
+            for row, partial in zip(rows, partials, strict=True):
+                own = Scope(self.frame, self.placed, scope.counters, scope.lanes)
+                own.mask = scope.mask
+                total = combine(partial, own.spread(own.inside({lanes.loop: row}).value(term)))
+                combined.append(total if own.mask is None else b.select(own.mask, total, partial))
+            return combined
+
+        def run(start: Index, length: Index, totals: list[Value]) -> list[Value]:
+            partials = [
+                b.splat(b.extract_element(init, b.value(lane)), width)
+                if identity is None
+                else constant(identity, fold.type, width)
+                for lane in range(lanes.width)
+            ]
+            whole = b.sub(length, b.urem(length, width))
+            for begin, end, is_cut in ((0, whole, False), (whole, length, True)):
+                with b.loop(begin, end, width, partials) as trip:
+                    along = Lanes(loop, width, b.sub(end, trip.index) if is_cut else None)
+                    scope = Scope(self.frame, self.placed, counters)
+                    scope = scope.inside({loop: b.add(start, trip.index)}, along)
+                    trip.carried = step(scope, trip.carried)
+                partials = trip.carried
+            partials += partials[-1:] * (-len(partials) % width)
+            squares = (partials[n : n + width] for n in range(0, len(partials), width))
+            joined = [_pairwise(combine, transposed(b, square)) for square in squares]
+            total = _pairwise(lambda x, y: b.shuffle(x, y, range(2 * (lanes_of(x) or 1))), joined)
+            return [combine(totals[0], b.shuffle(total, total, range(lanes.width)))]
+
+        size = self.frame.size(self.placed.formula, loop)
+        return self._in_blocks(fold, size, _SUM_BLOCK * width, [init], run)[0]
+
     def _fold_across(self, fold: Fold, loop: int, total: Value) -> Value:
         combiner = fold.combiner()
         assert combiner is not None
@@ -400,3 +456,10 @@ class Scope:
         size = self.frame.size(self.placed.formula, loop)
         width = lanes_for(self.placed, loop, _FOLD_REGISTERS)
         return self._in_blocks(fold, size, _SUM_BLOCK * width, [total], run)[0]
+
+
+def _pairwise(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
+    """Combines a power of two of values as a balanced tree."""
+    while len(values) > 1:
+        values = list(map(combine, values[::2], values[1::2]))
+    return values[0]

@@ -1,4 +1,4 @@
-"""Transcendental functions: inline vector code for the common f32 ones, libm for the rest.
+"""Transcendental functions: inline vector code for the common ones, libm for the rest.
 
 The tables are minimax fits of the relative error (Lawson's iteration on Chebyshev nodes), rounded
 to f32 and listed from the constant term up. Other polynomials are Taylor series.
@@ -6,6 +6,7 @@ to f32 and listed from the constant term up. Other polynomials are Taylor series
 
 import math
 from collections.abc import Callable, Sequence
+from decimal import Context, Decimal
 
 from layline.targets.cpu.llvm.builder import Builder
 from layline.targets.cpu.llvm.types import (
@@ -42,6 +43,7 @@ _COSINE = tuple((-1) ** k / math.factorial(2 * k) for k in range(6))
 # Constants split in two, so that a small whole multiple of the first part is exact.
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**15) / 2**15
+_LN2_LOW = float(Decimal(2).ln(Context(40)) - Decimal(_LN2_HIGH))
 _HALF_PI_HIGH = round(math.pi * 2**31) / 2**32
 _HALF_PI_LOW = (math.pi / 2 - _HALF_PI_HIGH) + math.cos(math.pi / 2)
 _LARGEST_REDUCED_ANGLE = 2.0**20
@@ -55,7 +57,18 @@ def call(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
     """The C function `name` of f32 or f64 scalars or vectors."""
     if name in _INLINE and scalar_of(operands[0].type) == F32:
         return _INLINE[name](builder, *operands)
+    if name == "exp":
+        return _exp_f64(builder, *operands)
     return _library(builder, name, operands)
+
+
+def _exp_f64(b: Builder, x: Value) -> Value:
+    x, rounder = _clamp(b, x, -760.0, 715.0), 1.5 * 2**52 + 2 * 1023
+    shifted = b.fmuladd(x, 1 / _LN2, rounder)
+    whole = b.fsub(shifted, rounder)
+    rest = b.fmuladd(whole, -_LN2_LOW, b.fmuladd(whole, -_LN2_HIGH, x))
+    series = _polynomial(b, rest, [1 / math.factorial(k) for k in range(14)])
+    return _scale(b, series, whole, shifted)
 
 
 def exp(b: Builder, x: Value) -> Value:
@@ -225,15 +238,16 @@ def _scale(b: Builder, x: Value, whole: Value, shifted: Value) -> Value:
         operands = [x, whole, x, I16(-1), current_rounding]
         return b.intrinsic("x86.avx512.mask.scalef.ps.512", operands, overloads=[])
     # Two factors, because the power itself may be out of range when the product is not.
-    bits = b.cast("bitcast", shifted, I32)
-    half = b.shl(b.lshr(bits, 1), 23)
-    for factor in (half, b.sub(b.shl(bits, 23), half)):
-        x = b.fmul(x, b.cast("bitcast", factor, F32))
+    integer, mantissa = (I32, 23) if scalar_of(x.type) == F32 else (I64, 52)
+    bits = b.cast("bitcast", shifted, integer)
+    half = b.shl(b.lshr(bits, 1), mantissa)
+    for factor in (half, b.sub(b.shl(bits, mantissa), half)):
+        x = b.fmul(x, b.cast("bitcast", factor, scalar_of(x.type)))
     return x
 
 
 def _has_scalef(b: Builder, x: Value) -> bool:
-    return b.machine.has("avx512f") and lanes_of(x) == 16
+    return b.machine.has("avx512f") and lanes_of(x) == 16 and scalar_of(x.type) == F32
 
 
 def _split(b: Builder, x: Value) -> tuple[Value, Value]:

@@ -9,7 +9,15 @@ from layline.targets.cpu.dialect import LoopSchedule
 from layline.targets.cpu.llvm.strided import SHUFFLED_STRIDES
 from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans.access import Placed, bandwidth
-from layline.transforms.compute.expressions import Apply, Expr, Gather, Read
+from layline.transforms.compute.expressions import (
+    Apply,
+    Captured,
+    Constant,
+    Expr,
+    Gather,
+    Read,
+    walk,
+)
 from layline.transforms.compute.formulas import Access, Fold, Formula, Store
 
 IDENTITIES: dict[str, float | None] = {
@@ -29,6 +37,7 @@ IDENTITIES: dict[str, float | None] = {
 }
 """The reductions that may be reordered across lanes."""
 
+_SMALL_TERM = 8  # Expressions, which are written out for each lane.
 _LATENCY = 4  # Cycles before a fold can use its running value again.
 _GATHER_CYCLES = 2.5  # For each lane.
 _LANE_CYCLES = 1.25  # To load or store a lane by itself.
@@ -82,6 +91,29 @@ def fold_lanes(placed: Placed, fold: Fold) -> int | None:
     return best if best is not None and contiguous_reads(best) >= 0 else None
 
 
+def fold_lanes_apart(placed: Placed, fold: Fold, vector_loop: int) -> tuple[int, str, Expr] | None:
+    """`(loop, op, term)` if a fold's reads are contiguous along its own loop only.
+
+    Each lane of `vector_loop` then folds vectors of its own, as in a matrix-vector product.
+    """
+    formula, combiner = placed.formula, fold.combiner()
+    loops = [loop for loop in fold.loops if formula.static_extent(loop) != 1]
+    if vector_loop not in formula.free_loops[fold] or not combiner or len(loops) != 1:
+        return None
+    parts, lanes = walk(combiner[1]), native_lanes(placed, formula.accesses)
+    reads = [x for x in parts if isinstance(x, Read) and loops[0] in formula.free_loops[x]]
+    suits = (
+        len(parts) <= _SMALL_TERM
+        and all(isinstance(x, Apply | Read | Constant | Captured) for x in parts)
+        and all(operation_cycles(x) < 1 for x in parts)
+        and 2 * (formula.static_extent(loops[0]) or lanes) > lanes
+        and any(vector_loop in formula.free_loops[read] for read in reads)
+        and all(placed.is_contiguous(read, loops[0], lanes) for read in reads)
+        and fold_lanes(placed, fold) is not None
+    )
+    return (loops[0], *combiner) if suits else None
+
+
 def transposed_reads(placed: Placed, vector_loop: int, tile_loop: int) -> list[Read]:
     """Reads that are contiguous along `tile_loop` only, so are loaded a square at a time."""
     lanes = native_lanes(placed, placed.formula.accesses)
@@ -105,7 +137,19 @@ def loop_order(placed: Placed, schedule: LoopSchedule) -> list[int]:
         return loops + inner
     rows = row_loops(formula)
     loops = placed.by_distance(formula.stores[0], loops) + inner
+    if (vector_loop := schedule.vector_loop) is not None and schedule.tile_loop is None:
+        # Rows that lanes fold apart stay in L1 for the loops that read them again.
+        for term in _terms_apart(placed, vector_loop).values():
+            reads = (formula.free_loops[x] for x in walk(term) if isinstance(x, Read))
+            moving = frozenset[int]().union(*(each for each in reads if vector_loop in each))
+            loops.sort(key=lambda loop: loop not in moving)
     return loops if schedule.tile_loop is not None else sorted(loops, key=lambda n: n not in rows)
+
+
+def _terms_apart(placed: Placed, vector_loop: int) -> dict[int, Expr]:
+    """The term of each fold whose lanes fold apart, by the fold's loop."""
+    found = (fold_lanes_apart(placed, fold, vector_loop) for fold in placed.formula.folds)
+    return {loop: term for loop, _, term in filter(None, found)}
 
 
 def row_loops(formula: Formula) -> frozenset[int]:
@@ -161,6 +205,8 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
     }
     order = loop_order(placed, LoopSchedule(vector_loop, tile_loop, None))
     enclosing = {loop: (formula.free_loops[f], f.loops) for f in formula.folds for loop in f.loops}
+    apart = {} if vector_loop is None else _terms_apart(placed, vector_loop)
+    spread |= apart.keys()
     staged = []
     if vector_loop is not None and tile_loop is not None:
         staged = transposed_reads(placed, vector_loop, tile_loop)
@@ -183,6 +229,10 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
         return total
 
     def work(item: Expr | Store, loops: frozenset[int]) -> float:
+        if not loops.isdisjoint(apart):  # Loads and arithmetic overlap in so many chains.
+            return runs(loops) * _apart_cycles(item) * (native if vector_loop in loops else 1)
+        if isinstance(item, Fold) and not apart.keys().isdisjoint(item.loops):
+            return runs(loops) * (native * _TRANSPOSE_CYCLES + 4 * _LATENCY)
         if isinstance(item, Fold):
             chains = 1 if spread.isdisjoint([*loops, *item.loops]) else 4
             across = 0 if spread.isdisjoint(item.loops) else 4 * _LATENCY
@@ -201,6 +251,10 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
         + sum(work(store, everything) for store in formula.stores)
         + runs(frozenset(order[:-1])) * _LOOP_CYCLES
     )
+
+
+def _apart_cycles(item: Expr | Store) -> float:
+    return 0.5 if isinstance(item, Read) else 0.05 * isinstance(item, Apply)
 
 
 def access_cycles(placed: Placed, access: Access, loop: int | None, lanes: int) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -101,6 +102,14 @@ class Product:
         """The vector operand's elements in each lane."""
         return 1 if self.pair_loop is None else 2
 
+    @cached_property
+    def widens_rows(self) -> bool:
+        """Whether a tile first widens its narrow rows as vectors, not as it broadcasts them."""
+        if not self.broadcast.casts or self.pair_loop is not None or self.pairable_loops():
+            return False
+        loops = [loop for loop in self.depth if self.placed.formula.static_extent(loop) != 1]
+        return len(loops) == 1 and self.placed.stride(self.broadcast.read, loops[0]) == 1
+
     def pairable_loops(self) -> list[int]:
         """Those that could be `pair_loop`, were the vector operand laid out for it."""
         placed, machine = self.placed, self.placed.machine
@@ -162,7 +171,9 @@ class Product:
                 and (vectors - 1) * self.lanes >= max(columns, 1)
             ):
                 continue
-            rows = (placed.machine.vector_registers - vectors - 1) // vectors
+            # One register holds the broadcast, and another an integer product until it is added.
+            spare = 2 if isinstance(placed.formula.folds[0].type, IntegerType) else 1
+            rows = (placed.machine.vector_registers - vectors - spare) // vectors
             rows = min(rows, _MAX_ROWS if len(self.rows) == 1 else _MAX_SCATTERED_ROWS)
             if None not in extents:  # Tiles differ by at most one row.
                 total = max(1, prod(extent or 0 for extent in extents))
@@ -185,6 +196,8 @@ class Product:
         machine = self.placed.machine
         loaded = vectors * self.lanes * self.group * dtype_of(self.vector.read.type).itemsize
         casts = rows * len(self.broadcast.casts) + vectors * len(self.vector.casts)
+        if self.widens_rows:
+            casts = 4 * rows / self.lanes + vectors * len(self.vector.casts)
         return max(
             (rows * vectors + casts * (self.pair_loop is None)) / machine.fma_units,
             (rows + vectors) / _LOADS_PER_CYCLE,

@@ -118,6 +118,12 @@ def test_f64_has_full_precision(name):
     assert_within_ulps(run(f"math.{name}", x, lanes=4), INLINE[name](x), 2)
 
 
+@pytest.mark.parametrize("lanes", [None, 4, 16])
+def test_f64_exp_is_right_at_both_ends(lanes):
+    x = np.concatenate([EDGES.astype(np.float64), np.linspace(-770, 720, 9999)])
+    assert_within_ulps(run("math.exp", x, lanes=lanes), np.exp(x), 2)
+
+
 @pytest.mark.parametrize(("name", "start"), [("erf", 4.5), ("tanh", 12)])
 def test_saturation_is_exact(name, start):
     assert np.abs(run(f"math.{name}", sample_floats()[len(EDGES) + 20000 :])).max() == 1

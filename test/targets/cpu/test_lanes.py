@@ -1,0 +1,105 @@
+"""Vectors whose lanes are not simply neighbours in memory, at sizes round a vector's width."""
+
+import numpy as np
+import pytest
+from fuzzing.guards import guarded_copy
+from support import assert_close
+
+import layline
+
+SIZES = (1, 3, 8, 9, 16, 23, 70)
+
+
+def generic(maps, iterators, inputs, output, body):
+    """A function of `inputs` and `output`, which are types. The body ends in %y."""
+    element = output.rsplit("x", 1)[1].rstrip(">")
+    names = ", ".join(f"%a{n}" for n in range(len(inputs)))
+    arguments = ", ".join(f"%a{n}: {type}" for n, type in enumerate([*inputs, output]))
+    block = ", ".join(f"%x{n}: {element}" for n in range(len(inputs) + 1))
+    loops = ", ".join(f"d{n}" for n in range(len(iterators)))
+    maps = ", ".join(f"affine_map<({loops}) -> ({each})>" for each in maps)
+    kinds = ", ".join('"parallel"' if kind == "p" else '"reduction"' for kind in iterators)
+    return f"""func.func @main({arguments}) -> {output} {{
+      %r = linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}
+        ins({names} : {", ".join(inputs)}) outs(%a{len(inputs)} : {output}) {{
+      ^bb0({block}):
+        {body}
+        linalg.yield %y : {element}
+      }} -> {output}
+      return %r : {output}
+    }}"""
+
+
+def numbers(*shape, dtype=np.float32):
+    """They end at a guard page."""
+    return guarded_copy(np.random.default_rng(shape).integers(-9, 9, shape).astype(dtype), True)
+
+
+@pytest.mark.parametrize("stride", [2, 3, 4, 5])
+def test_strided_reads_stop_at_their_last_element(stride):
+    vector, add = "tensor<?xf32>", "%y = arith.addf %x0, %x1 : f32"
+    model = layline.compile(generic([f"d0 * {stride}", "d0"], "p", [vector], vector, add))
+    for size in SIZES:
+        x, y = numbers((size - 1) * stride + 1), numbers(size)
+        assert_close(model(x, y), x[::stride] + y)
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("i8", np.int8), ("i64", np.int64)])
+def test_transposes(element, dtype):
+    matrix, add = f"tensor<?x?x{element}>", f"%y = arith.addi %x0, %x1 : {element}"
+    model = layline.compile(generic(["d1, d0", "d0, d1"], "pp", [matrix], matrix, add), threads=2)
+    for rows in SIZES:
+        for columns in SIZES:
+            x, y = numbers(columns, rows, dtype=dtype), numbers(rows, columns, dtype=dtype)
+            assert_close(model(x, y), x.T + y)
+
+
+def test_a_reversed_gather_checks_both_ends():
+    model = layline.compile("""
+    func.func @main(%x: tensor<?xf32>, %y: tensor<?xf32>, %last: index) -> tensor<?xf32> {
+      %r = linalg.generic {indexing_maps = [affine_map<(d0) -> (d0)>],
+                           iterator_types = ["parallel"]} outs(%y : tensor<?xf32>) {
+      ^bb0(%old: f32):
+        %i = linalg.index 0 : index
+        %j = arith.subi %last, %i : index
+        %e = tensor.extract %x[%j] : tensor<?xf32>
+        linalg.yield %e : f32
+      } -> tensor<?xf32>
+      return %r : tensor<?xf32>
+    }""")
+    for size in SIZES:
+        x = numbers(size)
+        assert_close(model(x, x, size - 1), x[::-1])
+        for last in (size - 2, size):
+            with pytest.raises(layline.LaylineError, match="out of range"):
+                model(x, x, last)
+
+
+def test_dot_products_with_few_rows():
+    matrix = "tensor<?x?xf32>"
+    body = "%p = arith.mulf %x0, %x1 : f32 %y = arith.addf %x2, %p : f32"
+    text = generic(["d0, d2", "d1, d2", "d0, d1"], "ppr", [matrix] * 2, matrix, body)
+    model = layline.compile(text, shapes={0: (2, 512), 1: (256, 512), 2: (2, 256)})
+    for columns in SIZES:
+        for depth in (0, *SIZES, 20_000):
+            x, w, y = numbers(2, depth), numbers(columns, depth), numbers(2, columns)
+            assert_close(model(x, w, y), x @ w.T + y)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_softmax_keeps_its_terms_without_losing_an_input(axis):
+    matrix = "tensor<?x?xf32>"
+    model = layline.compile(f"""func.func @main(%x: {matrix}) -> ({matrix}, {matrix}) {{
+      %a = nn.softmax %x axes [{axis}] : {matrix} -> {matrix}
+      %b = nn.softmax %a axes [{axis}] : {matrix} -> {matrix}
+      %c = nn.softmax %b axes [{axis}] : {matrix} -> {matrix}
+      %d = arith.addf %c, %b : {matrix}
+      return %d, %a : {matrix}, {matrix}
+    }}""")
+
+    def softmax(x):
+        return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+
+    for size in SIZES:
+        a = softmax(x := numbers(size, 37))
+        assert_close(model(x), (softmax(softmax(a)) + softmax(a), a))
