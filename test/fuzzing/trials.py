@@ -39,10 +39,14 @@ _RUNNABLE = [
 MACHINES = {
     "cpu": ("host", "host", *_RUNNABLE, *(f"{name}-small" for name in _RUNNABLE[:1])),
     "trainium": ("trn1", "trn2", "trn1", "trn2", "trn1-small"),
-    "pim": ("attacc", "hbm-pim", "gddr6-aim"),
+    "pim": tuple(
+        name + variant
+        for name in ("attacc", "hbm-pim", "gddr6-aim")
+        for variant in ("", "-small", "-small")
+    ),
 }
-_SMALL_MEMORIES = {"l1_bytes": 4096, "l2_bytes": 16384, "sbuf_kib_per_partition": 16}
-"""On a `-small` machine, modest tensors are taken in stretches or spilled."""
+_SMALL = {"l1_bytes": 4096, "l2_bytes": 16384, "sbuf_kib_per_partition": 16, "host_tflops": 1e-6}
+"""On a `-small` machine, modest tensors are taken in stretches, spilled or sent to the banks."""
 _CONTEXT = layline.context()
 _target = cache(find_target)
 
@@ -79,8 +83,8 @@ def likely_target(seed):
 def draw(seed, target, machines=None, strategies=STRATEGIES):
     rng = random.Random(f"{target} {seed}")
     machine, strategy = rng.choice(machines or MACHINES[target]), rng.choice(strategies)
-    # Small matrices are never worth moving to the banks, except by this rule.
-    if target == "pim" and "rule" in strategies and rng.random() < 0.5:
+    # Beside a fast host, only this rule moves small matrices to the banks.
+    if target == "pim" and "rule" in strategies and "small" not in machine and rng.random() < 0.7:
         strategy = "rule"
     return Trial(seed, target, machine, strategy)
 
@@ -109,9 +113,7 @@ def _machine_file(trial, folder):
         return base
     source = Path(targets.__file__).parent / trial.target / "machines" / f"{base}.toml"
     lines = [
-        f"{key} = {_SMALL_MEMORIES[key]}"
-        if (key := line.split(" ")[0]) in _SMALL_MEMORIES
-        else line
+        f"{key} = {_SMALL[key]}" if (key := line.split(" ")[0]) in _SMALL else line
         for line in source.read_text().splitlines()
     ]
     path = Path(folder) / f"{trial.machine}.toml"
