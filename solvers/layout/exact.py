@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layline.solvers.layout import dp
+from layline.solvers.layout import dp, splitting
 from layline.solvers.layout.ascent import Ascent
 from layline.solvers.layout.budget import Budget
 from layline.solvers.layout.contraction import Contraction
@@ -36,7 +36,7 @@ _QUICK_WORK = 1_000_000
 class Minimizer(NamedTuple):
     budget: Budget
     tries_wide: bool = True
-    """Whether parts that resist DP go on to search and MaxSAT, or are left unproved."""
+    """Whether parts that resist DP go on to splitting, search and MaxSAT, or are left unproved."""
 
     def minimize(self, network: Network, step: int = 1) -> Outcome:
         """`step` is the least difference between the totals of two selections."""
@@ -66,15 +66,26 @@ class Minimizer(NamedTuple):
                 limit = dp.MAX_WORK if last else 16 * sweeps * ascent.work
                 rest = dp.minimize(shifted, limit, self.budget)
                 if rest is None and last and self.tries_wide and not self.budget.expired:
-                    with self.budget.clock.paused():
-                        from layline.solvers.layout import wide
-                    rest = wide.minimize(shifted, self.budget, step)
+                    del ascent  # Its indices take more memory than the network.
+                    rest = self._minimize_wide(shifted, step)
                 if rest:
                     outcome, final = rest._replace(bound=max(rest.bound, outcome.bound)), True
             outcome = outcome._replace(bound=outcome.bound + constant)
             if final or last or self.budget.expired:
                 break
         return outcome
+
+    def _minimize_wide(self, network: Network, step: int) -> Outcome | None:
+        split = splitting.minimize(network, self.budget)
+        if (split and split.proved) or self.budget.expired:
+            return split
+        with self.budget.clock.paused():
+            from layline.solvers.layout import wide
+        found = wide.minimize(network, self.budget, step)
+        if split is None or found.proved:
+            return found
+        values = min(found.values, split.values, key=network.cost_of)
+        return Outcome(values, max(found.bound, split.bound), False)
 
     def _prune(self, network: Network) -> Outcome | None:
         """DP on the cheapest values gives a total. No value that alone costs more can be needed."""

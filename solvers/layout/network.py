@@ -41,6 +41,11 @@ class Network(NamedTuple):
         rows = values[self.heads] * self.sizes[self.tails]
         return self.pool[self.offsets + rows + values[self.tails]]
 
+    def table(self, edge: int) -> Array:
+        """An edge's costs, with a row for each value of its head."""
+        height, width = self.sizes[self.heads[edge]], self.sizes[self.tails[edge]]
+        return self.pool[self.offsets[edge] :][: height * width].reshape(height, width)
+
     def cost_of(self, values: Array) -> float:
         return self.unary[starts_of(self.sizes) + values].sum() + self.edge_costs(values).sum()
 

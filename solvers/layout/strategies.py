@@ -24,6 +24,9 @@ STRATEGIES = ("optimal", "dp", "maxsat", "greedy", "local", "rule")
 _STEPS = 2.5e10
 """The budget without a time limit."""
 
+_STEPS_PER_OPERATOR = 4e5
+"""The budget of a problem so large that this is more."""
+
 _QUICK_STEPS = 4e9
 """For work on the side, such as the bound that a heuristic is measured against."""
 
@@ -237,7 +240,8 @@ def solve(problem: Problem, strategy: str = "optimal", time_limit: float | None 
     if not problem.operators:
         return Solution([], 0, 0, 0.0)
     _prepare_heap()
-    budget = Budget(steps=_STEPS) if time_limit is None else Budget(seconds=time_limit)
+    steps = max(_STEPS, _STEPS_PER_OPERATOR * len(problem.operators))
+    budget = Budget(steps=steps) if time_limit is None else Budget(seconds=time_limit)
     with budget.clock.catching_interrupt():
         attempt = _Attempt(problem, budget)
         attempt.run(strategy)
