@@ -152,7 +152,7 @@ class OptMain(xDSLOptMain):
     def apply_passes(self, prog: ModuleOp) -> None:
         for number, (whole, stages) in enumerate(self.pipelines, 1):
             for stage in stages:
-                start = time.perf_counter()
+                start = time.process_time()
                 try:
                     stage.apply(self.ctx, prog)
                 except (LaylineError, ShrinkException):
@@ -164,7 +164,7 @@ class OptMain(xDSLOptMain):
                     message = f"{stage.name} failed: {str(error) or type(error).__name__}"
                     raise LaylineError(message, Location(self.name)) from None
                 if self.args.time_passes:
-                    _log(f"Pass {stage.name} took {time.perf_counter() - start:.6f} seconds")
+                    _log(f"Pass {stage.name} took {time.process_time() - start:.6f} seconds")
                 names = {stage.name, whole.name} if stage is stages[-1] else {stage.name}
                 if self.args.print_after_all or names.intersection(self.args.print_after):
                     _log(f"// IR after {stage.name}\n{printing.to_text(prog, self.style)}")
@@ -200,6 +200,7 @@ class OptMain(xDSLOptMain):
         except ParseError as error:
             raise LaylineError(error.msg, Location(*error.span.get_location())) from None
 
+    @reading.without_garbage_collection()
     def process(self, text: str, first_line: int, expecting: bool) -> ModuleOp | None:
         """Parses and transforms one chunk. Gives None after an error that was asked for."""
         expected = list(expectations_in(text, self.name, first_line)) if expecting else []

@@ -1,5 +1,7 @@
 """How a command ends: with a status and at most one message, never with a traceback."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -20,6 +22,7 @@ def exit_status(command: Callable[[], int]) -> int:
     Ctrl-C ends the process at once, since Python would not see it inside LLVM or a kernel. Code
     that has a file to remove or an answer to keep asks for `KeyboardInterrupt` instead.
     """
+    atexit.register(gc.freeze)  # Python would collect all the IR and modules, only to exit.
     try:
         with handling_interrupt(signal.SIG_DFL, replacing=signal.default_int_handler):
             try:
