@@ -44,6 +44,7 @@ _MAX_PARTIAL_BYTES = 256 << 10  # Of stack.
 _INLINE_EPILOGUE_CYCLES = 6  # A costlier epilogue runs as a loop over rows, to keep code small.
 _FEW_TILES = 3
 _SHORT_STRETCH = 64
+_STREAMS = 4
 _STREAM_AHEAD = 2048  # Bytes, when each vector is used by one tile only.
 
 
@@ -179,6 +180,7 @@ class Gemm:
                     if self.wide_rows is not None:
                         sources = self._widened(sources, sums[0].trips)
                     self._fetch_ends(scopes, column, len(masks))
+                    streams = self._streams(rows)
                     kernel = Microkernel(
                         b,
                         self.fold.type,
@@ -186,8 +188,9 @@ class Gemm:
                         sources,
                         moved,
                         masks,
-                        prefetch_at(place, rows),
+                        prefetch_at(place, rows) if streams == 1 else None,
                         product.group == 2,
+                        streams,
                     )
                     finish = partial(self._epilogue, scope, scopes, top, column, columns)
                     totals = self.multiply(kernel, sums, top, start)
@@ -221,6 +224,19 @@ class Gemm:
         else:
             run(self.height)
 
+    def _is_only_tile(self, rows: int) -> bool:
+        """Tiles are balanced, so one of under half the full height has no others."""
+        return is_constant(self.tiles, 1) or 2 * rows < self.schedule.rows
+
+    def _streams(self, rows: int) -> int:
+        """A lone tile waits for memory. Where a vector is less than a cache line, several streams
+        come faster than one, with or without prefetches."""
+        placed = self.product.placed
+        is_large = placed.bytes_of(self.product.vector.read.tensor) > placed.machine.l2_bytes
+        is_narrow = placed.machine.vector_bytes < CACHE_LINE
+        waits = is_large and len(self.sums) == 1 and self._is_only_tile(rows)
+        return _STREAMS if waits and is_narrow else 1
+
     def _prefetches(
         self, panel: Source, sums: list[Steps], tiles: Index
     ) -> Callable[[Index, int], Prefetch | None]:
@@ -242,8 +258,7 @@ class Gemm:
         def prefetch(place: Index, rows: int) -> Prefetch | None:
             if rows == 1:  # Its own loads are one dense stream, which the hardware follows better.
                 return None
-            # Tiles are balanced, so one of under half the full height is the only one.
-            if is_constant(self.tiles, 1) or 2 * rows < self.schedule.rows:
+            if self._is_only_tile(rows):
                 return Prefetch(
                     b.address(panel.pointer, _STREAM_AHEAD, I8), row_bytes, row_bytes, 1
                 )

@@ -118,6 +118,8 @@ class Microkernel:
     prefetch: Prefetch | None = None
     paired: bool = False
     """Each lane holds two bf16 numbers, and a trip adds both of their products."""
+    streams: int = 1
+    """The innermost loop is cut into this many parts, which are read in step."""
 
     def run(self, loops: Sequence[Steps]) -> Tile:
         """The sums over nested `loops`, from zero."""
@@ -141,8 +143,12 @@ class Microkernel:
         """The state is the sums, and then the address to prefetch."""
         b, (steps, *inner) = self.b, loops
 
-        def sweep(start: Index, stop: Index, unroll: int, state: list[Value]) -> list[Value]:
-            with b.loop(start, stop, unroll, state) as trip:
+        def sweep(
+            start: Index, stop: Index, unroll: int, state: list[Value], gap: Index | None = None
+        ) -> list[Value]:
+            """The `unroll` turns of a trip are neighbours, or else `gap` apart."""
+            apart = steps if gap is None else Steps(*(b.mul(n, gap) for n in steps))
+            with b.loop(start, stop, unroll if gap is None else 1, state) as trip:
                 sources = [row.moved(b, b.mul(trip.index, steps.broadcast)) for row in rows]
                 vectors = panel.moved(b, b.mul(trip.index, steps.vector))
                 if inner:
@@ -150,15 +156,19 @@ class Microkernel:
                 else:
                     trip.carried[-1] = self._prefetch(trip.carried[-1], unroll)
                     for turn in range(unroll):
-                        self._step(sources, vectors, steps, turn, trip.carried)
+                        self._step(sources, vectors, apart, turn, trip.carried)
             return trip.carried
 
         if inner:
             return sweep(0, steps.trips, 1, state)
         short = isinstance(steps.trips, int) and 0 < steps.trips <= _SHORT_LOOP
-        unroll = steps.trips if short else max(_UNROLL, self._sets)
+        unroll = steps.trips if short else max(_UNROLL, self._sets, self.streams)
         rest = b.urem(steps.trips, unroll)
-        state = sweep(0, b.sub(steps.trips, rest), unroll, state)
+        if self.streams > 1:
+            part = b.udiv(steps.trips, unroll)
+            state = sweep(0, part, unroll, state, gap=part)
+        else:
+            state = sweep(0, b.sub(steps.trips, rest), unroll, state)
         return (
             state
             if is_constant(rest, 0)
