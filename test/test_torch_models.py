@@ -45,6 +45,7 @@ FAMILIES = {
     "bert": (built("BertModel", **TEXT), padded),
     "gpt2": (built("GPT2LMHeadModel", **TEXT), tokens),
     "llama": (llama, padded),
+    "mixtral": (built("MixtralModel", **TEXT, num_key_value_heads=2, num_local_experts=4), tokens),
     "llama_bf16": (lambda: llama().bfloat16(), tokens),
     "t5": (
         built("T5EncoderModel", d_model=32, d_kv=8, d_ff=64, num_layers=1, vocab_size=100),

@@ -30,6 +30,8 @@ class ModuleWeights:
         for name, value in (given or {}).items():
             if name not in named:
                 raise LaylineError(f"'{name}' names no parameter or buffer of the model")
+            if named[name].is_complex():
+                raise LaylineError(f"'{name}' is complex, so its value cannot be replaced")
             self._given[id(named[name])] = value
         self._loans: list[_Loan] = []
 

@@ -151,6 +151,10 @@ class Builder(Writer):
 
     results: Sequence[Meta] = ()
     """What PyTorch says of the current op's results."""
+    gives_complex = False
+    """Whether those results are complex, and described by their parts."""
+    fakes: Callable[[], Any]
+    """Gives PyTorch's view of the current op's positional and keyword arguments."""
 
     def __init__(self, block: Block, location: LocationAttr, known: Mapping[Any, Any]) -> None:
         super().__init__(block, location)

@@ -1,6 +1,6 @@
 """Lowers one ATen call, through PyTorch's decompositions where it has no lowering of its own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from layline.parser.pytorch.aten import LOWERINGS
+from layline.parser.pytorch.aten import COMPLEX_LOWERINGS, LOWERINGS
+from layline.parser.pytorch.aten.complex_numbers import Complex
 from layline.parser.pytorch.builder import Builder, Meta, Tensor
 from layline.parser.pytorch.mutation import functional_form, is_mutating, storage_of
 from layline.parser.pytorch.scalars import UnsupportedError
@@ -35,10 +36,17 @@ class _WriteThroughViewError(UnsupportedError):
 
 
 @cache
-def _lowering_of(op: OpOverload) -> Callable[..., Any] | None:
+def _lowering_of(op: OpOverload, is_complex: bool) -> Callable[..., Any] | None:
     namespace, name, overload = str(op).split(".")
     name = name if namespace == "aten" else f"{namespace}.{name}"
-    return LOWERINGS.get(f"{name}.{overload}") or LOWERINGS.get(name)
+    table = COMPLEX_LOWERINGS if is_complex else LOWERINGS
+    return table.get(f"{name}.{overload}") or table.get(name)
+
+
+def _has_complex(values: Iterable[Any]) -> bool:
+    return any(
+        _has_complex(x) if isinstance(x, list | tuple) else isinstance(x, Complex) for x in values
+    )
 
 
 def _in_schema_order(
@@ -54,7 +62,7 @@ def _in_schema_order(
 
 class Calls:
     def __init__(
-        self, builder: Builder, mode: FakeTensorMode, constant: Callable[[torch.Tensor], Tensor]
+        self, builder: Builder, mode: FakeTensorMode, constant: Callable[[torch.Tensor], Any]
     ) -> None:
         self.builder = builder
         self.constant = constant
@@ -66,7 +74,7 @@ class Calls:
         for size in shape:
             if not is_static(size):
                 self.builder.sizes.index(size)  # Refuses a size that only the data gives.
-        return Meta(shape, fake.dtype)
+        return Meta(shape, fake.dtype.to_real())
 
     def lower(
         self,
@@ -79,11 +87,19 @@ class Calls:
         """`fakes` gives PyTorch's view of the arguments, and `result` is its view of the result.
         `used` lists the results that are needed, if not all are."""
         op = functional_form(op) or op
-        if (lowering := _lowering_of(op)) is not None and not is_mutating(op):
-            listed = result if isinstance(result, tuple | list) else [result]
-            self.builder.results = [self.meta(x) for x in listed if isinstance(x, torch.Tensor)]
-            args, kwargs = _in_schema_order(op, *arguments)
-            lowered = lowering(self.builder, *args, **kwargs)
+        listed = result if isinstance(result, tuple | list) else [result]
+        tensors = [x for x in listed if isinstance(x, torch.Tensor)]
+        gives_complex = any(x.dtype.is_complex for x in tensors)
+        args, kwargs = _in_schema_order(op, *arguments)
+        lowering = _lowering_of(op, gives_complex or _has_complex(args))
+        if lowering is not None and not is_mutating(op):
+            b = self.builder
+            b.results, b.gives_complex, b.fakes = (
+                list(map(self.meta, tensors)),
+                gives_complex,
+                fakes,
+            )
+            lowered = lowering(b, *args, **kwargs)
             if isinstance(lowered, list):
                 needed = range(len(lowered)) if used is None else used
                 if all(lowered[n] is not None for n in needed):

@@ -19,7 +19,7 @@ from layline.dialects.diagnostics import SourceFile
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+)', re.MULTILINE)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_OWN_FILES = re.compile(r"layline[/\\]torch_\w+\.py$|^<eval_with_key>")
+_OWN_FILES = re.compile(r"layline[/\\](torch_backend|pytorch[/\\]\w+)\.py$|^<eval_with_key>")
 
 
 def _is_own(file: str) -> bool:

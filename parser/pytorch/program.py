@@ -1,6 +1,7 @@
 """Imports an `ExportedProgram` as a module with one function, `main`."""
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.functions import Min
 from xdsl.dialects import func, tensor
 from xdsl.dialects.builtin import ModuleOp, UnknownLoc
@@ -20,6 +22,7 @@ from xdsl.ir import Block, Region
 from layline.dialects.diagnostics import error_at
 from layline.dialects.weights import Weight, make_constant
 from layline.parser.pytorch import guards
+from layline.parser.pytorch.aten.complex_numbers import Complex
 from layline.parser.pytorch.builder import Builder, Tensor, tensor_type
 from layline.parser.pytorch.calls import Calls, MissingOpError
 from layline.parser.pytorch.locations import Locations
@@ -32,6 +35,7 @@ _IGNORED = {
     "aten.sym_constrain_range.default",
     "aten.sym_constrain_range_for_size.default",
 }
+_ALWAYS_CONTIGUOUS = re.compile(r"aten\.(linear|matmul|bmm|mm|addmm|baddbmm|embedding)\.")
 _ITEMS = {"aten.item.default", "aten._local_scalar_dense.default"}
 
 WeightReader = Callable[[str, torch.Tensor], Weight]
@@ -62,11 +66,28 @@ def import_program(
     """`assumed` are conditions on sizes, which the function checks. `names` are what its messages
     call the inputs. `fixed` gives values to symbols that are to be static after all."""
     mode, assumed = guards.fake_mode_of(program), list(assumed)
+    _refuse_reading_input_layouts(program)
     if direct_updates(program.graph_module) is None:
         count = guards.guard_count(mode)
         program = functionalised(program)
         assumed += guards.internal_guards(mode, count)
     return _Importer(program, read_weight, fixed).run(guards.updated(mode, assumed), names)
+
+
+def _refuse_reading_input_layouts(program: ExportedProgram) -> None:
+    """`as_strided` shows how a tensor is stored, and most ops store results like their operands.
+    An input's strides are not the compiled model's to know."""
+    like_inputs = set(guards.user_inputs(program))
+    for node in program.graph.nodes:
+        is_tensor = not isinstance(node.meta.get("val"), SYMBOLIC)
+        if is_tensor and not _ALWAYS_CONTIGUOUS.match(name := str(node.target)):
+            if like_inputs.isdisjoint(node.all_input_nodes):
+                continue
+            if name.startswith("aten.as_strided"):
+                place = ModuleOp([])
+                place.location = Locations().of(node) or place.location
+                raise error_at(place, f"'{name}' would depend on an input's strides; use unfold")
+            like_inputs.add(node)
 
 
 class _Importer:
@@ -120,6 +141,8 @@ class _Importer:
         results: list[Tensor] = []
         for output in outputs:
             value = self._value(output) if isinstance(output, Node) else output
+            if isinstance(value, Complex):
+                raise UnsupportedError("a result is complex; return its torch.view_as_real")
             if isinstance(value, Tensor):
                 results.append(value)
                 value = value.dtype
@@ -211,7 +234,14 @@ class _Importer:
             message = f"the model needs {guards.describe(condition, self._subjects)}"
             self._builder.sizes.require(condition, message)
 
-    def _constant(self, name: str, value: torch.Tensor) -> Tensor:
+    def _constant(self, name: str, value: torch.Tensor) -> Tensor | Complex:
+        if not value.dtype.is_complex:
+            return self._real_constant(name, value)
+        with _disable_current_modes():
+            parts = self._builder.shared(id(value), lambda: (value, value.real, value.imag))[1:]
+        return Complex(*(self._real_constant(name, part) for part in parts))
+
+    def _real_constant(self, name: str, value: torch.Tensor) -> Tensor:
         def make() -> Tensor:
             type = tensor_type(value.shape, element_type(value.dtype))
             op = make_constant(self._read_weight(name, value), type)

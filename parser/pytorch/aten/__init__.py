@@ -3,25 +3,36 @@
 from layline.parser.pytorch.aten import (
     attention,
     bags,
+    complex_numbers,
+    experts,
+    fourier,
     indexing,
     norms,
     pointwise,
     products,
     reductions,
+    sorting,
+    strides,
     views,
     windows,
 )
-from layline.parser.pytorch.aten.table import LOWERINGS
+from layline.parser.pytorch.aten.table import COMPLEX_LOWERINGS, LOWERINGS
 
 __all__ = [
+    "COMPLEX_LOWERINGS",
     "LOWERINGS",
     "attention",
     "bags",
+    "complex_numbers",
+    "experts",
+    "fourier",
     "indexing",
     "norms",
     "pointwise",
     "products",
     "reductions",
+    "sorting",
+    "strides",
     "views",
     "windows",
 ]

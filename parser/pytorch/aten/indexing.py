@@ -2,14 +2,14 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 
-from layline.parser.pytorch.aten.pointwise import where
-from layline.parser.pytorch.aten.reductions import scanned
+from layline.parser.pytorch.aten.pointwise import floor_divide, where
+from layline.parser.pytorch.aten.reductions import identity_of, reduced, scanned
 from layline.parser.pytorch.aten.table import lowers
 from layline.parser.pytorch.builder import Body, Builder, Operand, Tensor
 from layline.parser.pytorch.scalars import Scalar, UnsupportedError
@@ -25,15 +25,24 @@ def _replacing(axis: int, index: Scalar, rank: int) -> list[Scalar | int]:
     return [index if loop == axis else loop for loop in range(rank)]
 
 
+def taken(b: Builder, x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return b.compute(index.shape, lambda at: at.gather(x, _replacing(axis, at.read(index), x.rank)))
+
+
 @lowers("gather")
 def _gather(b: Builder, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
-    axis = x.axis(dim)
-    return b.compute(index.shape, lambda at: at.gather(x, _replacing(axis, at.read(index), x.rank)))
+    x, index = (b.reshape(each, each.shape or (1,)) for each in (x, index))
+    return b.reshape(taken(b, x, x.axis(dim), index), b.result.shape)
 
 
 @lowers("index_select")
 def _index_select(b: Builder, x: Tensor, dim: int, index: Tensor) -> Tensor:
-    return _gather(b, x, dim, index.along(x.axis(dim), b.result.shape))
+    return _gather(b, x, dim, index.along(x.axis(dim), b.result.shape or (1,)))
+
+
+@lowers("take")
+def _take(b: Builder, x: Tensor, index: Tensor) -> Tensor:
+    return _index(b, b.reshape(x, [math.prod(x.shape)]), [index])
 
 
 @lowers("diagonal diagonal_copy")
@@ -47,6 +56,23 @@ def _diagonal(b: Builder, x: Tensor, offset: int, first: int, second: int) -> Te
         )
 
     return b.compute(b.result.shape, element)
+
+
+@lowers("diagonal_scatter")
+def _diagonal_scatter(
+    b: Builder, x: Tensor, diagonal: Tensor, offset: int, first: int, second: int
+) -> Tensor:
+    first, second = x.axis(first), x.axis(second)
+    others = [axis for axis in range(x.rank) if axis not in (first, second)]
+    padded = b.pad(diagonal, [1], [0], 0)  # What is read off the diagonal.
+
+    def element(at: Body) -> Scalar:
+        row, column = at.position(first), at.position(second)
+        is_on = (column - row).equals(offset)
+        new = at.gather(padded, [*others, is_on.where(row.minimum(column) + 1, 0)])
+        return is_on.where(new.to(x.dtype), at.read(x))
+
+    return b.compute(x.shape, element)
 
 
 @lowers("flip prims.rev")
@@ -120,9 +146,18 @@ def _index_put(
     """linalg cannot write at a computed place, so each element looks through all the points."""
     mask = indices[-1]
     is_mask = mask is not None and mask.dtype == torch.bool and not any(indices[:-1])
-    if mask and is_mask and not accumulate and all(size == 1 for size in values.shape):
-        trailing = (1,) * (x.rank - mask.rank - len(indices) + 1)
-        return where(b, b.reshape(mask, mask.shape + trailing), b.reshape(values, ()), x)
+    if mask and is_mask and not accumulate:
+        trailing = x.rank - mask.rank - len(indices) + 1
+        leading = values.shape[: max(values.rank - trailing, 0)]
+        spread = b.reshape(mask, mask.shape + (1,) * trailing)
+        if all(size == 1 for size in leading):
+            return where(b, spread, b.reshape(values, values.shape[len(leading) :]), x)
+        if len(indices) == len(leading) == 1:
+            count = b.item(reduced(b, "add", torch.int64, range(mask.rank), mask))
+            fits = count.equals(b.sizes.scalar(leading[0]))
+            b.require(fits.value, "the mask must select as many elements as there are values")
+            values = b.convert(values, x.dtype).broadcast((*leading, *x.shape[mask.rank :]))
+            return _masked_scatter(b, x, spread, values)
     selection = _Selection(x, indices)
     values = b.reshape(values, values.shape[max(values.rank - len(selection.shape), 0) :])
     values = values.broadcast(selection.shape)
@@ -156,15 +191,28 @@ def _masked_scatter(b: Builder, x: Tensor, mask: Tensor, source: Tensor) -> Tens
     return b.reshape(b.compute(x.shape, element), shape)
 
 
-_COMBINATIONS: dict[str | None, Callable[[Scalar, Scalar], Scalar]] = {
-    None: lambda _, new: new,
-    "add": operator.add,
-    "sum": operator.add,
-    "multiply": operator.mul,
-    "prod": operator.mul,
-    "amax": Scalar.maximum,
-    "amin": Scalar.minimum,
-}
+_KINDS = {"add": "add", "sum": "add", "mean": "add", "multiply": "mul", "prod": "mul"}
+_KINDS |= {"amax": "max", "amin": "min"}
+
+
+def scattered(
+    b: Builder, x: Tensor, axis: int, index: Tensor, source: Operand, kind: str | None = None
+) -> Tensor:
+    """Combines each value with the element that it names, or without a `kind` replaces that."""
+    part = x
+    values = source if isinstance(source, Tensor) else b.full(index.shape, source, x.dtype)
+    for n, size in enumerate(index.shape):
+        values = b.slice(values, n, 0, size)
+        part = part if n == axis else b.slice(part, n, 0, size)
+
+    def step(at: Body, old: Scalar) -> Scalar:
+        place = [at.loops[-1 if n == axis else n] for n in range(x.rank)]
+        hit = _hits(at, at.read(index, place).to(torch.int64), axis, x.shape[axis])
+        new = at.read(values, place)
+        return hit.where(old.binary(kind, new) if kind else new, old)
+
+    part = b.fold(part, [index.shape[axis]], step)
+    return part if part.shape == x.shape else b.insert(part, x, (0,) * x.rank, (1,) * x.rank)
 
 
 @lowers("scatter scatter_reduce")
@@ -177,23 +225,37 @@ def _scatter(
     reduce: str | None = None,
     include_self: bool = True,
 ) -> Tensor:
-    if reduce not in _COMBINATIONS or not include_self or not x.rank:
-        return NotImplemented
-    axis, part = x.axis(dim), x
-    values = source if isinstance(source, Tensor) else b.full(index.shape, source, x.dtype)
-    for n, size in enumerate(index.shape):
-        values = b.slice(values, n, 0, size)
-        part = part if n == axis else b.slice(part, n, 0, size)
+    if 0 in index.shape:
+        return x
+    x, index, source = (
+        b.reshape(each, each.shape or (1,)) if isinstance(each, Tensor) else each
+        for each in (x, index, source)
+    )
+    axis, kind = x.axis(dim), reduce and _KINDS[reduce]
+    start = x if include_self or not kind else b.full(x.shape, identity_of(kind, x.dtype), x.dtype)
+    totals = scattered(b, start, axis, index, source, kind)
+    if include_self and reduce != "mean":
+        return b.reshape(totals, b.result.shape)
+    counts = scattered(b, b.full(x.shape, int(include_self), torch.int64), axis, index, 1, "add")
 
-    def step(at: Body, old: Scalar) -> Scalar:
-        place = [at.loops[-1 if n == axis else n] for n in range(x.rank)]
-        hit = _hits(at, at.read(index, place).to(torch.int64), axis, x.shape[axis])
-        return hit.where(_COMBINATIONS[reduce](old, at.read(values, place)), old)
+    def element(at: Body) -> Scalar:
+        total, count = at.read(totals).widened(), at.read(counts)
+        if reduce == "mean":
+            divisor = count.maximum(1).to(total.dtype)
+            total = total / divisor if total.is_float else floor_divide(total, divisor)
+        return (count > 0).where(total.to(x.dtype), at.read(x))
 
-    part = b.fold(part, [index.shape[axis]], step)
-    return part if part.shape == x.shape else b.insert(part, x, (0,) * x.rank, (1,) * x.rank)
+    return b.reshape(b.compute(x.shape, element), b.result.shape)
 
 
 @lowers("scatter_add")
 def _scatter_add(b: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _scatter(b, x, dim, index, source, "add")
+
+
+@lowers("index_reduce")
+def _index_reduce(
+    b: Builder, x: Tensor, dim: int, index: Tensor, source: Tensor, *how: Any, **options: Any
+) -> Tensor:
+    index = index.along(x.axis(dim), source.shape or (1,))
+    return _scatter(b, x, dim, index, source, *how, **options)

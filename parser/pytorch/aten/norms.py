@@ -136,8 +136,13 @@ def _native_group_norm(b: Builder, x: Tensor, *arguments: Any) -> list[Tensor | 
     return [_group_norm(b, x, groups, scale, shift, epsilon), None, None]
 
 
-@lowers("_native_batch_norm_legit_no_training")
+@lowers("native_batch_norm")
 def _native_batch_norm(b: Builder, *arguments: Any) -> list[Tensor | None]:
+    return [_batch_norm(b, *arguments), None, None]
+
+
+@lowers("_native_batch_norm_legit_no_training")
+def _batch_norm_without_training(b: Builder, *arguments: Any) -> list[Tensor | None]:
     *tensors, momentum, epsilon = arguments
     x, scale, shift, mean, variance = tensors
     return [_batch_norm(b, x, scale, shift, mean, variance, False, momentum, epsilon), None, None]

@@ -56,13 +56,21 @@ def _remainder(x: Scalar, y: Scalar) -> Scalar:
     return _differ_in_sign(remainder, y).where(remainder + y, remainder)
 
 
-def _floor_divide(x: Scalar, y: Scalar) -> Scalar:
+def floor_divide(x: Scalar, y: Scalar) -> Scalar:
     if not x.is_float:
         return x / y if x.is_unsigned else x.call("arith.floordivsi", y)
     # Rounding the quotient first would make 1.0 // 0.1 ten.
     remainder = x.binary("rem", y)
     quotient = ((x - remainder) / y).call("math.roundeven")
     return y.equals(0).where(x / y, _differ_in_sign(remainder, y).where(quotient - 1, quotient))
+
+
+def hypot(x: Scalar, y: Scalar) -> Scalar:
+    """Without squaring either side, which may overflow."""
+    x, y = abs(x), abs(y)
+    long, short = x.maximum(y), x.minimum(y)
+    ratio = long.equals(short).where(1, short / long)
+    return long * (1 + ratio * ratio).call("math.sqrt")
 
 
 def _hard_sigmoid(x: Scalar) -> Scalar:
@@ -83,8 +91,9 @@ _ARITHMETIC: dict[str, Function] = {
     "mul prims.mul": operator.mul,
     "true_divide prims.div": operator.truediv,
     "reciprocal prims.reciprocal": lambda x: 1 / x,
+    "hypot prims.hypot": hypot,
     "square": lambda x: x * x,
-    "floor_divide": _floor_divide,
+    "floor_divide": floor_divide,
     "remainder prims.remainder": _remainder,
     "fmod prims.fmod": lambda x, y: x.binary("rem", y),
     "maximum max.other clamp_min prims.maximum": Scalar.maximum,
@@ -159,7 +168,7 @@ def _rsub(b: Builder, x: Operand, y: Operand, alpha: Size = 1) -> Tensor:
 @lowers("div")
 def _div(b: Builder, x: Operand, y: Operand, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode == "floor":
-        return arithmetic(b, _floor_divide, x, y)
+        return arithmetic(b, floor_divide, x, y)
     if rounding_mode == "trunc":
         return arithmetic(b, lambda x, y: _rounding("trunc")(x / y), x, y)
     return arithmetic(b, operator.truediv, x, y)

@@ -55,6 +55,16 @@ def _linear(b: Builder, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     return b.convert(_product(b, x, transposed, bias), b.result.dtype)
 
 
+@lowers("bilinear")
+def _bilinear(b: Builder, x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    shape, width = b.result.shape, y.shape[-1]
+    *rows, output, second, first = loops(len(shape) + 2)
+    left, right = (x, [*rows, first]), (weight, [output, first, second])
+    halfway = contract(b, (*shape, width), x.shape[-1:], left, right)
+    left, right = (halfway, [*rows, output, second]), (y, [*rows, second])
+    return b.convert(contract(b, shape, [width], left, right, bias), b.result.dtype)
+
+
 @lowers("addmm addmv baddbmm")
 def _addmm(
     b: Builder, bias: Tensor, left: Tensor, right: Tensor, *, beta: Size = 1, alpha: Size = 1

@@ -12,12 +12,15 @@ anything, to have the op decomposed. It may give None for a result that is seldo
 is decomposed if it is.
 """
 
+COMPLEX_LOWERINGS: dict[str, Callable[..., Any]] = {}
+"""The same, for a call that takes or gives a complex tensor."""
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def lowers(names: str) -> Callable[[_F], _F]:
+def lowers(names: str, table: dict[str, Callable[..., Any]] = LOWERINGS) -> Callable[[_F], _F]:
     def register(lowering: _F) -> _F:
-        LOWERINGS.update(dict.fromkeys(names.split(), lowering))
+        table.update(dict.fromkeys(names.split(), lowering))
         return lowering
 
     return register

@@ -168,6 +168,11 @@ def _pool(
     """Combines each window in the working type. The result has the leading axes of `x`."""
     rank, dtype = len(window.sizes), working_dtype(x.dtype)
     places, high = b.result.shape[-rank:], list(padding)
+    if ceil_mode and is_static(*window.sizes, *x.shape[-rank:]):
+        # Models ask for a global pool with a huge window, which need not be padded for.
+        rooms = zip(x.shape[-rank:], padding, window.dilations, strict=True)
+        longest = [-(-(size + 2 * amount) // step) for size, amount, step in rooms]
+        window = window._replace(sizes=list(map(min, window.sizes, longest)))
     for n in range(rank if ceil_mode else 0):  # The last window may hang over the padding.
         end = (places[n] - 1) * window.strides[n] + window.reaches[n] + 1
         high[n] = plain(Max(padding[n], end - padding[n] - x.shape[n - rank]))

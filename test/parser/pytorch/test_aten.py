@@ -19,7 +19,8 @@ def seeded(*shape):
     return torch.tensor(np.random.default_rng(shape).standard_normal(shape, np.float32))
 
 
-W, BIAS = seeded(5, 6), seeded(5)
+W, BIAS, LONG = seeded(5, 6), seeded(5), seeded(140)
+TURNS = torch.complex(W[0, :3], W[1, :3])
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, -0.0, 2.5, -1.5])
 
 
@@ -64,6 +65,12 @@ def uneven_bags(x, y, n):
         *(F.embedding_bag(ids, W, offsets, mode=mode) for mode in ("mean", "max")),
         F.embedding_bag(ids[:128], W, offsets, mode="sum", include_last_offset=True),
     ]
+
+
+def rotated(x, y, n):
+    """Rotary positions, as Llama first wrote them."""
+    pairs = torch.view_as_complex(x.unflatten(-1, (3, 2))) * torch.polar(y[..., :3], y[..., 3:])
+    return torch.view_as_real(pairs * TURNS).flatten(2), (pairs @ TURNS).imag
 
 
 def unary(names):
@@ -150,6 +157,9 @@ ROW_CASES = {
         lambda x, y, n: [torch.cat([x, n, y], 1), torch.stack([x, y], -1), x.repeat(2, 1, 2, 1)],
         lambda x, y, n: [torch.cat([torch.empty(0), x], -1), x.repeat_interleave(2, dim=2)],
         lambda x, y, n: [F.pad(x, (1, -2, 0, 3), value=2.0), x.roll(2, 2), x.flip(0, 2), x.diff()],
+        lambda x, y, n: (z := x @ y.mT).as_strided(
+            z[..., 1:].shape, (*z.stride()[:1], z.shape[1] - 1, 1), 1
+        ),
         lambda x, y, n: [x.unfold(2, 3, 2), x.slice_scatter(y[..., :3], 2, 0, 6, 2)],
         lambda x, y, n: [
             x.select_scatter(y[:, 0], 1, -1),
@@ -183,6 +193,36 @@ ROW_CASES = {
         lambda x, y, n: F.embedding_bag(n[0].abs(), W, mode="sum", per_sample_weights=x[0]),
         uneven_bags,
     ],
+    "scatters": [
+        lambda x, y, n: [
+            x.scatter_reduce(2, n.abs(), y, how, include_self=False) for how in ("mean", "amin")
+        ],
+        lambda x, y, n: [n.scatter_reduce(2, n.abs(), n, "mean"), x.take(n)],
+        lambda x, y, n: [x.index_put((n[..., 0] > 0,), W[0]), W.clone().fill_diagonal_(2)],
+        lambda x, y, n: W.index_put((BIAS.median() < BIAS,), y[0, :2]),
+    ],
+    "sorting": [
+        lambda x, y, n: [*n.sort(1), *x.topk(2), *n.sort(descending=True, stable=True)],
+        lambda x, y, n: [*SPECIAL.sort(), SPECIAL.median(), *x.median(1), *n.cummax(1)],
+        lambda x, y, n: torch.cat([SPECIAL, n[0, 0], LONG.round()]).sort(stable=True),
+        lambda x, y, n: (x[..., :1] * LONG).topk(19),
+        lambda x, y, n: [torch.bucketize(x, W[0].sort()[0]), torch.histc(n.float(), 5, -2, 2)],
+        lambda x, y, n: [
+            torch.searchsorted(n.flatten(1).sort()[0], n.flatten(1), right=True),
+            torch.isin(n, n[0, 0]),
+        ],
+    ],
+    "complex": [
+        rotated,
+        lambda x, y, n: [
+            torch.fft.fft2(x).real,
+            torch.fft.irfft(torch.fft.rfft(x) / (y[..., :4] + 1j)),
+        ],
+        lambda x, y, n: torch.stft(
+            x[:, 0, :1] * LONG, 16, window=LONG[:16], return_complex=True
+        ).abs(),
+        lambda x, y, n: torch.fft.irfft(torch.fft.rfft(x[:, 0, :1] * LONG, 300).conj()),
+    ],
     "reductions": [
         lambda x, y, n: [x.sum(), x.sum((0, 2), True), (n > 0).sum(1), x.prod(-1), x.mean(1)],
         lambda x, y, n: [x.amax(1), n.amin((0, 1)), x.max(), (n > 3).any(-1), n.all(1), n.any()],
@@ -208,6 +248,7 @@ ROW_CASES = {
         lambda x, y, n: [W @ x.mT, x[:, None] @ y.mT, W[0] @ W[1], n @ n.mT, x[0] @ W.t()],
         lambda x, y, n: [BIAS.addmm(x[0], W.t()), x.baddbmm(x @ y.mT, y, beta=2, alpha=0.5)],
         lambda x, y, n: [torch.einsum("bid,bjd->bij", x, y), torch.outer(BIAS, x[0, 0])],
+        lambda x, y, n: F.bilinear(x, y[..., :4], seeded(5, 6, 4), BIAS),
         lambda x, y, n: F.linear(x.bfloat16(), W.bfloat16(), BIAS.bfloat16()),
     ],
     "attention": [
@@ -252,6 +293,7 @@ IMAGE_CASES = {
             F.avg_pool2d(x, 3, 1, 1),
         ],
         lambda x, y: [F.avg_pool2d(x, 3, 2, 1, True, pads) for pads in (True, False)],
+        lambda x, y: F.avg_pool1d(x[:, :, 0], 1000, ceil_mode=True),
         lambda x, y: [F.adaptive_avg_pool2d(x, size) for size in (1, (3, 4))],
         lambda x, y: [F.adaptive_avg_pool1d(x[:, :, 0], 3), F.adaptive_max_pool1d(x[:, :, 0], 2)],
         lambda x, y: [F.adaptive_max_pool2d(x, size) for size in (1, (3, 4))],
