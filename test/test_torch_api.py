@@ -308,17 +308,17 @@ def test_training_mode_is_refused_where_it_matters(layer):
 
 
 def spectrum(x):
-    return torch.sort(x).values
+    return torch.linalg.svdvals(x)
 
 
 @pytest.mark.parametrize("through_dynamo", [False, True])
 def test_an_unsupported_op_is_named_with_its_line(through_dynamo):
     module, x = module_of(lambda self, x: spectrum(x + 1)), torch.randn(2, 4)
-    with pytest.raises(LaylineError, match=r"unsupported op 'aten\.sort") as caught:
+    with pytest.raises(LaylineError, match=r"unsupported op 'aten\.linalg_svdvals") as caught:
         torch.compile(module, backend="layline")(x) if through_dynamo else compiled(module, x)
     place = caught.value.location
     assert (place.file, place.line) == (__file__, inspect.getsourcelines(spectrum)[1] + 1)
-    assert "torch.sort(x)" in str(caught.value)
+    assert "torch.linalg.svdvals(x)" in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -327,14 +327,16 @@ def test_an_unsupported_op_is_named_with_its_line(through_dynamo):
         (lambda self, x: x if x.sum() > 0 else -x, "branches on a tensor's values"),
         (lambda self, x: x[x > 0], "depend on a tensor's values"),
         (lambda self, x: x + torch.rand_like(x), "random"),
-        (lambda self, x: torch.fft.fft(x), "complex64|fft"),
+        (lambda self, x: torch.fft.fft(x), "a result is complex"),
+        (lambda self, x: (x + 1).as_strided((2, 2), (1, 2)), "an input's strides"),
         (lambda self, x: x @ x, "cannot trace the model"),
     ],
 )
-def test_what_cannot_be_compiled_is_refused_at_its_line(forward, message):
+def test_what_cannot_be_compiled_is_refused_at_its_line(forward, message, capsys):
     with pytest.raises(LaylineError, match=message) as caught:
         compiled(module_of(forward), torch.randn(2, 4))
     assert caught.value.location[:2] == (__file__, forward.__code__.co_firstlineno)
+    assert not capsys.readouterr().err
 
 
 def test_mistakes_in_options_are_named():
@@ -412,12 +414,60 @@ def test_backend_refuses_gradients_across_graph_breaks():
         model(x.requires_grad_())
 
 
-def test_backend_refuses_unknown_options_and_written_buffers():
+def test_backend_refuses_unknown_options():
     with pytest.raises(Exception, match="unknown option 'speed'"):
         torch.compile(mlp(), backend="layline", options={"speed": 11})(torch.zeros(6))
-    counter = module_of(lambda self, x: x + self.count.add_(1), count=torch.zeros(1))
-    with pytest.raises(LaylineError, match="writes to a parameter or buffer"):
-        torch.compile(counter, backend="layline")(torch.zeros(6))
+
+
+def on_reference(function, **options):
+    return torch.compile(function, backend="layline", options={"target": "reference"}, **options)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_backend_keeps_a_written_buffer_up_to_date(mode, compilations):
+    def forward(self, x):
+        self.count[1:].add_(1)
+        torch._dynamo.graph_break()
+        return x + self.count
+
+    with mode():
+        module = module_of(forward, count=torch.zeros(2))
+        model = on_reference(module)
+        assert [model(torch.ones(2)).tolist() for _ in range(4)] == [[1, n] for n in (2, 3, 4, 5)]
+    assert module.count.tolist() == [0, 4]
+    assert len(compilations) <= 3  # The second graph may first take the buffer for a constant.
+
+
+def writes_across_graph_breaks(x, y):
+    x.relu_()
+    total = (x + y).t()
+    first, tail, same = total[0], y[1:], total
+    moved = (x * 2).t() + 1
+    torch._dynamo.graph_break()
+    first.mul_(2)
+    torch._dynamo.graph_break()
+    tail += 1
+    own = tail[:, ::2]
+    torch._dynamo.graph_break()
+    return own.contiguous().neg_() + own, total, same, first, x, moved, moved.t().view(-1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_backend_writes_and_shares_memory_as_eager_does(dynamic):
+    model = on_reference(writes_across_graph_breaks, dynamic=dynamic)
+    for rows in (5, 7)[: 1 + dynamic]:
+        ours, theirs = (pair := torch.randn(2, rows, 4)).unbind(), pair.clone().unbind()
+        results = model(*ours)
+        assert_close(results, writes_across_graph_breaks(*theirs), check_stride=True)
+        assert_close(ours, theirs)
+        assert results[4] is ours[0]
+
+
+def test_backend_refuses_a_write_that_another_input_would_see():
+    x = torch.zeros(4)
+    with pytest.raises(LaylineError, match="overlaps another input"):
+        on_reference(lambda a, b: a.add_(1) + b)(x[1:], x[:-1])
+    assert not x.any()
 
 
 def test_a_long_cumsum_does_not_drift():

@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
@@ -142,8 +143,11 @@ class _Flat(torch.nn.Module):
         parameters = inspect.signature(self.module.forward).parameters
         if "use_cache" in list(parameters)[len(args) :] and "past_key_values" not in kwargs:
             kwargs = {"use_cache": False, **kwargs}
-        with _IdleDropout(), LineRecorder(inspect.currentframe()):
-            outputs, spec = pytree.tree_flatten(self.module(*args, **kwargs))
+        try:
+            with _IdleDropout(), LineRecorder(inspect.currentframe()):
+                outputs, spec = pytree.tree_flatten(self.module(*args, **kwargs))
+        except GuardOnDataDependentSymNode as error:  # Export would print the whole graph.
+            raise _export_error(error) from error
         self.record_spec(spec)
         return outputs
 
@@ -221,6 +225,8 @@ def _head_sizes(program: ExportedProgram) -> list[Size]:
 
 
 def _first_line(error: Exception) -> str:
+    if isinstance(error, LaylineError):
+        return error.message
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
@@ -230,7 +236,7 @@ def _export_error(error: Exception | None) -> LaylineError:
     if isinstance(error, LaylineError):
         return error
     message = f"torch.export cannot trace the model: {_first_line(error)}"
-    if "GuardOnDataDependent" in type(error).__name__:
+    if isinstance(error, GuardOnDataDependentSymNode):
         message = "the model branches on a tensor's values, which torch.export cannot trace"
     place = ModuleOp([])
     trace = "".join(traceback.format_tb(error.__traceback__))
