@@ -8,9 +8,10 @@ import numpy as np
 
 from layline.solvers.allocation.geometry import Geometry, Ints
 from layline.solvers.allocation.problem import LIMIT
+from layline.solvers.allocation.waiting import Waiting
 
 _FIRST_FIT_LIMIT = 20_000  # Buffers; its time is quadratic.
-_SHORT_SCAN = 48  # A Python loop beats NumPy's overhead on fewer items than this.
+_FIRST_FIT_PAIRS = 20_000_000  # Of buffers that are alive together, which it has to sort.
 
 
 class _Placement:
@@ -84,13 +85,7 @@ def _skyline(placement: _Placement, order: Ints) -> None:
     sizes = (g.size + -g.size % g.grid)[order].tolist()
     unconstrained = not (g.pinned or g.banked or g.pairs or g.bank_size or len(g.reserved) > 1)
     unconstrained &= bool((g.alignment == g.grid).all())
-
-    # Ranks in order of first section, so that those which start in a stretch are a slice.
-    ranks = g.first[order].argsort(kind="stable").astype(np.int32)
-    slots = ranks.argsort().tolist()
-    slot_start = g.first[order][ranks].searchsorted(np.arange(g.sections + 1)).tolist()
-    ends = g.last[order][ranks].astype(np.int32)
-    waiting = ranks.tolist()
+    waiting = Waiting(g.first[order], g.last[order], g.sections)
 
     # A stretch runs from `x` to `end_of[x]`, at `height[x]`. Walls stand at both ends.
     end_of, start_of, height = {0: g.sections}, {g.sections: 0, 0: -1}, {0: 0}
@@ -106,18 +101,11 @@ def _skyline(placement: _Placement, order: Ints) -> None:
         while height[start_of[x]] == level:
             del end_of[x]
             x = start_of[x]
-        low, high = slot_start[x], slot_start[y]
-        rank = count
-        if high - low < _SHORT_SCAN:
-            for other in waiting[low:high]:
-                if other < rank and lasts[other] <= y:
-                    rank = other
-        elif len(fitting := ranks[low:high][ends[low:high] <= y]):
-            rank = int(fitting[fitting.argmin()])
-        if rank == count:
+        rank = waiting.first_within(x, y)
+        if rank == waiting.none:
             stretches = ((x, y, min(height[start_of[x]], height[y])),)
         else:
-            waiting[slots[rank]], ends[slots[rank]] = count, g.sections + 1
+            waiting.remove(rank)
             left -= 1
             index, first, last = indices[rank], firsts[rank], lasts[rank]
             at = placement.offsets[index] = level if unconstrained else placement.put(index, level)
@@ -126,6 +114,11 @@ def _skyline(placement: _Placement, order: Ints) -> None:
             if start < end:
                 end_of[start], start_of[end], height[start] = end, start, level
                 heapq.heappush(heap, (level, start))
+
+
+def _pairs_alive(g: Geometry) -> int:
+    apart = int(np.sort(g.last).searchsorted(g.first, "right").sum())
+    return g.count * (g.count - 1) // 2 - apart
 
 
 def greedy_placements(g: Geometry) -> Iterator[Ints]:
@@ -143,7 +136,7 @@ def greedy_placements(g: Geometry) -> Iterator[Ints]:
         (True, lambda: (-g.lower, g.last)),
         (False, lambda: (area,)),
     ):
-        if not skyline and g.count > _FIRST_FIT_LIMIT:
+        if not skyline and (g.count > _FIRST_FIT_LIMIT or _pairs_alive(g) > _FIRST_FIT_PAIRS):
             continue
         order = np.lexsort([-key for key in (*keys(), early)])
         fitted = np.count_nonzero(early) if skyline else g.count
