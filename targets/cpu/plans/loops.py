@@ -1,6 +1,7 @@
 """Plans a vectorised loop nest, which can run any formula, and predicts its cycles."""
 
 from collections.abc import Iterable
+from functools import cache
 from math import inf, prod
 
 from layline.dialects.element_types import dtype_of
@@ -211,6 +212,7 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
     if vector_loop is not None and tile_loop is not None:
         staged = transposed_reads(placed, vector_loop, tile_loop)
 
+    @cache
     def runs(loops: frozenset[int]) -> float:
         """How often something that depends on these loops executes, once hoisted."""
         around, pending = set[int](), list(loops)
