@@ -109,7 +109,8 @@ def generate(seed, family=None, layout=None, upstream=False):
         for _ in range(b.random.randint(fewest, most)):
             b.values.append(current)
             if b.chance(0.12) or current.size > 3 * b.room or current.rank > 5:
-                current = b.pick(*(x for x in b.values if x.size <= 3 * b.room and x.rank <= 5))
+                modest = [x for x in b.values if x.size <= 3 * b.room and x.rank <= 5]
+                current = b.pick(*modest or b.values[:1])
                 branches.append(b.values[-1])
             tries = (step(b, current.at()) for step in b.shuffled(steps))
             current = b.pinned(next(filter(None, tries), current))
