@@ -3,7 +3,7 @@
 import os
 import tokenize
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -29,32 +29,39 @@ _DAMAGE = (
 )
 
 
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
+def _read_npz(path: Path, wanted: Container[str] | None) -> dict[str, np.ndarray]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         assert archive.zip is not None
         unpacked = sum(member.file_size for member in archive.zip.infolist())
         if unpacked > os.fstat(file.fileno()).st_size + MAX_EXPANSION:
             raise ValueError(f"it expands by over {MAX_EXPANSION >> 30} GiB; save it uncompressed")
-        arrays = {name: np.asarray(archive[name]) for name in archive}
+        names = (name for name in archive if wanted is None or name in wanted)
+        arrays = {name: np.asarray(archive[name]) for name in names}
     # NumPy has no name for bf16, so it saves that type as two untyped bytes.
     return {k: x.view(bfloat16()) if x.dtype == "V2" else x for k, x in arrays.items()}
 
 
-def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+def _read_safetensors(path: Path, wanted: Container[str] | None) -> dict[str, np.ndarray]:
     with safetensors.safe_open(path, "numpy") as file:
-        names = list(file.keys())
-        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-            bfloat16()  # NumPy must know the type before safetensors asks for it.
+        names = [name for name in file.keys() if wanted is None or name in wanted]  # noqa: SIM118
+        for name in names:
+            dtype = file.get_slice(name).get_dtype()
+            if dtype == "BF16":
+                bfloat16()  # NumPy must know the type before safetensors asks for it.
+            elif dtype.startswith(("F8", "F6", "F4")):
+                raise ValueError(f"{name} has the type {dtype}, which is not supported")
         return {name: file.get_tensor(name) for name in names}
 
 
-def read_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays in a `.safetensors` file, or else an `.npz` file. Nothing is unpickled."""
+def read_arrays(
+    path: str | os.PathLike[str], wanted: Container[str] | None = None
+) -> dict[str, np.ndarray]:
+    """The `wanted` arrays in a `.safetensors` file, or else an `.npz`. Nothing is unpickled."""
     path = Path(path)
     is_safetensors = path.suffix.lower() == ".safetensors"
     try:
         with reading_file(path):
-            return _read_safetensors(path) if is_safetensors else _read_npz(path)
+            return (_read_safetensors if is_safetensors else _read_npz)(path, wanted)
     except (*_DAMAGE, SafetensorError) as error:
         kind = ".safetensors" if is_safetensors else ".npz"
         raise LaylineError(f"cannot read as {kind}: {error}", Location(str(path))) from None

@@ -47,7 +47,7 @@ def reading_file(path: PathLike) -> Iterator[None]:
 
 
 def read_text(path: PathLike, max_bytes: int, *, gunzip: bool = False) -> str:
-    """The text of a UTF-8 file, with its line ends as they are. `gunzip` allows a gzipped one."""
+    """The text of a UTF-8 file. `gunzip` allows a gzipped one."""
     return decode_text(read_bytes(path, max_bytes, gunzip=gunzip), place_of(path))
 
 
@@ -72,8 +72,8 @@ def read_bytes(path: PathLike, max_bytes: int, *, gunzip: bool = False) -> bytea
 
 def _check_size(size: int, max_bytes: int, where: Location) -> None:
     if size > max_bytes:
-        limit = f"{max_bytes >> 30} GiB" if max_bytes >> 30 else f"{max_bytes >> 20} MiB"
-        raise LaylineError(f"the file is larger than {limit}", where)
+        shift, unit = next(u for u in ((30, "GiB"), (20, "MiB"), (10, "KiB")) if max_bytes >> u[0])
+        raise LaylineError(f"the file is larger than {max_bytes >> shift} {unit}", where)
 
 
 def _chunks(stream: IO[bytes] | gzip.GzipFile) -> Iterator[bytes]:
@@ -98,9 +98,14 @@ def _joined(chunks: Iterator[bytes], max_bytes: int, where: Location) -> bytearr
     return data
 
 
+def with_newlines(text: str) -> str:
+    """Every kind of line end as `\\n`."""
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
 def decode_text(data: bytes | bytearray, where: Location) -> str:
     try:
-        return data.decode("utf-8-sig")
+        return with_newlines(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise LaylineError("the file is not UTF-8 text", where._replace(line=line)) from None

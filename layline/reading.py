@@ -13,12 +13,12 @@ from xdsl.dialects.builtin import DenseResourceAttr, ModuleOp
 from xdsl.universe import Universe
 
 from layline import plugin
+from layline.arrays import read_arrays
 from layline.dialects import upstream
-from layline.dialects.element_types import bfloat16
 from layline.dialects.upstream.verifier import verify
 from layline.dialects.weights import ParsedHandle, weight_of
-from layline.errors import LaylineError, Location
-from layline.files import decode_text, place_of, read_bytes
+from layline.errors import LaylineError
+from layline.files import decode_text, place_of, read_bytes, with_newlines
 from layline.parser.mlir import MlirParser
 from layline.printing import save, to_text, weights_path
 
@@ -53,15 +53,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def _load_weights(path: Path, missing: Mapping[str, ParsedHandle]) -> None:
-    from safetensors import SafetensorError, safe_open
-
-    bfloat16()  # NumPy learns of the type when it is first asked for.
-    try:
-        with safe_open(path, "numpy") as file:
-            for name in missing.keys() & file.keys():
-                missing[name].data = file.get_tensor(name).reshape(-1).view(np.uint8)
-    except (OSError, SafetensorError, TypeError) as error:
-        raise LaylineError(f"cannot read weights: {error}", Location(str(path))) from None
+    for name, array in read_arrays(path, missing).items():
+        missing[name].data = array.reshape(-1).view(np.uint8)
 
 
 def _check_resources(module: ModuleOp) -> None:
@@ -100,7 +93,7 @@ def parse_text(
 
     It is in the kernel language if the name ends in `.lay`, or the first word is one of its own.
     """
-    text = text.removeprefix("\ufeff")
+    text = with_newlines(text.removeprefix("\ufeff"))
     if name.lower().endswith(".lay") or _KERNEL_START.match(text):
         from layline.parser.kernel_language.reader import read_kernels
 

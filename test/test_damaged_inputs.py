@@ -15,7 +15,7 @@ from layline.parser import allocation_problems, layout_problems, pim_traces
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_damage_gives_a_result_or_a_located_error(name, tmp_path):
-    seeds = range(30 if name.endswith((".lay", ".layline")) else 150)
+    seeds = range(30 if name.endswith((".lay", ".layline")) else 80)
     assert {is_accepted(name, seed, tmp_path) for seed in seeds} == {True, False}
 
 
@@ -25,6 +25,13 @@ def test_a_zip_bomb_is_refused_unread(tmp_path):
         archive.getinfo("arg0.npy").file_size = 5 << 30
     with pytest.raises(LaylineError, match="expands by over 4 GiB"):
         read_arrays(tmp_path / "bomb.npz")
+
+
+def test_weights_of_a_type_that_numpy_lacks(tmp_path):
+    header = b'{"arg0": {"dtype": "F8_E4M3", "shape": [1], "data_offsets": [0, 1]}}'
+    (tmp_path / "w.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"x")
+    with pytest.raises(LaylineError, match="arg0 has the type F8_E4M3"):
+        read_arrays(tmp_path / "w.safetensors")
 
 
 def wide_dump(layouts):

@@ -15,8 +15,8 @@ MAX_BYTES = 1 << 28
 def read_problem(path: str | os.PathLike[str], pool: str | None = None) -> ProblemFile:
     """Reads either format. `pool` picks one memory, by id or name, of a capture with several."""
     file = os.fspath(path)
-    text = read_text(file, MAX_BYTES).replace("\r\n", "\n").replace("\r", "\n")
-    if text.lstrip().startswith("{"):
+    text = read_text(file, MAX_BYTES)
+    if text.lstrip().startswith("{") or file.lower().endswith(".json"):
         from layline.parser.allocation_problems.pypto import read_pypto  # Slow to import.
 
         return read_pypto(text, file, pool)

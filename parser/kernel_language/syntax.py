@@ -133,8 +133,7 @@ def _parse(text: str, name: str, start: str) -> Node:
 
 def parse_kernels(text: str, name: str, first_line: int) -> tuple[list[Node], list[Node]]:
     """A file's constants and its kernels."""
-    lines = text.replace("\r\n", "\n").replace("\r", "\n")
-    file = _parse("\n" * (first_line - 1) + lines, name, "file")
+    file = _parse("\n" * (first_line - 1) + text, name, "file")
     constants, kernels = ([n for n in file.children if n.kind == k] for k in ("constant", "kernel"))
     if not kernels:
         raise LaylineError("the file has no kernel", Location(name))

@@ -11,7 +11,7 @@ from typing import Any
 from layline.errors import LaylineError, Location
 from layline.files import read_text
 
-_SIZE_LIMIT = 1 << 20
+_SIZE_LIMIT = 16 << 10  # On a long dotted key, tomllib takes quadratic memory.
 
 
 class MachineFile:
@@ -20,7 +20,7 @@ class MachineFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._asked: set[str] = set()
-        text = read_text(path, _SIZE_LIMIT).replace("\r\n", "\n").replace("\r", "\n")
+        text = read_text(path, _SIZE_LIMIT)
         self._lines = text.split("\n")
         self._settings = self._parse(text)
 

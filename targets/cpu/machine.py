@@ -15,6 +15,7 @@ from layline.targets.common.machine_files import MachineFile
 _FOLDER = Path(__file__).parent / "machines"
 _LINUX_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _LINUX_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_ARCHITECTURES = ("x86_64", "aarch64", "riscv64")
 _LLVM_NAME = re.compile(r"[\w.][\w.-]*", re.ASCII)
 
 
@@ -138,6 +139,20 @@ def _host_cache_sizes() -> dict[str, int]:
     return sizes
 
 
+def _vector_limits(machine: Machine) -> dict[str, int]:
+    """LLVM ends the process if a kernel asks for a register that the instruction set lacks."""
+    if machine.architecture == "aarch64":
+        return {"vector_bytes": 16, "vector_registers": 32}
+    if machine.architecture != "x86_64":
+        return {}
+    has_avx = any(name.startswith("avx") for name in machine.features)
+    has_upper = machine.has("avx512f" if machine.vector_bytes == 64 else "avx512vl")
+    return {
+        "vector_bytes": 64 if machine.has("avx512f") else 32 if has_avx else 16,
+        "vector_registers": 32 if has_upper else 16,
+    }
+
+
 def _read(file: MachineFile) -> Machine:
     machine = Machine(
         name=file.path.stem,
@@ -145,7 +160,7 @@ def _read(file: MachineFile) -> Machine:
         cpu=file.text("cpu"),
         features=tuple(name.removeprefix("+").lower() for name in file.texts("features")),
         vector_bytes=file.integer("vector_bytes", 16, 256),
-        vector_registers=file.integer("vector_registers", 8, 128),
+        vector_registers=file.integer("vector_registers", 16, 128),
         fma_units=file.integer("fma_units", 1, 16),
         l1_bytes=file.integer("l1_bytes", 1 << 12, 1 << 24),
         l2_bytes=file.integer("l2_bytes", 1 << 14, 1 << 30),
@@ -158,6 +173,11 @@ def _read(file: MachineFile) -> Machine:
     file.reject_unknown_settings()
     if machine.vector_bytes.bit_count() != 1:
         raise file.error("vector_bytes", "'vector_bytes' must be a power of two")
+    if machine.architecture not in _ARCHITECTURES:
+        raise file.error("triple", f"'triple' must be for one of {', '.join(_ARCHITECTURES)}")
+    for key, most in _vector_limits(machine).items():
+        if getattr(machine, key) > most:
+            raise file.error(key, f"'{key}' can be {most} at most, with the features listed")
     if machine.l2_bytes < machine.l1_bytes:
         raise file.error("l2_bytes", "'l2_bytes' must be at least 'l1_bytes'")
     names = {"triple": [machine.triple], "cpu": [machine.cpu], "features": machine.features}

@@ -207,6 +207,12 @@ def aliases(first, each, count):
     return "\n".join([f"#a0 = {first}", *later, ""])
 
 
+@pytest.mark.parametrize("end", ["\r", "\r\n"])
+def test_any_line_end_ends_a_comment(end):
+    text = f"// A comment\n{BRANCHES}"
+    assert to_text(layline.parse(text.replace("\n", end))) == to_text(layline.parse(text))
+
+
 def test_a_value_is_visible_in_the_blocks_that_it_dominates():
     assert to_text(layline.parse(BRANCHES)).count("arith.negf") == 3
 

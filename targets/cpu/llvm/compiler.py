@@ -30,7 +30,7 @@ class Compiler:
         self.machine = machine
         self.triple = machine.triple
         features = [f"+{name}" for name in machine.features]
-        if machine.architecture == "x86_64":
+        if machine.architecture in ("x86_64", "riscv64"):
             features.append("+64bit")  # Without it, a CPU name that LLVM does not know aborts.
         if for_host:
             machine.check_runnable()

@@ -28,6 +28,10 @@ def test_a_file_saved_on_windows(tmp_path):
     ("old", "new", "message"),
     [
         ("vector_bytes = 32", "vector_bytes = 48", "power of two"),
+        ("vector_bytes = 32", "vector_bytes = 64", "32 at most, with the features listed"),
+        ("vector_registers = 16", "vector_registers = 32", "16 at most"),
+        ("vector_registers = 16", "vector_registers = 8", "between 16 and"),
+        ('triple = "x86_64', 'triple = "i386', "must be for one of x86_64"),
         ("fma_units = 2", "fma_units = 0", "between 1 and"),
         ("fma_units = 2", "fma_units = true", "must be an integer"),
         ("fma_units = 2", "fma_units = = 2", "invalid TOML"),
