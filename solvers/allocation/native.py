@@ -55,13 +55,16 @@ def _compile(entry: Callable[[Any, int], int], state: Any, machine: Any) -> byte
     from numba.core import types
     from numba.extending import register_jitable
 
+    from layline.solvers.compiling import interruptible
+
     options: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
     for function in _kernels:
         register_jitable(**options)(function)
     table = types.NamedUniTuple(types.CPointer(types.int64), len(state._fields), state)
-    compiled = numba.cfunc(types.int64(types.CPointer(table), types.int64), **options)(
-        lambda arrays, steps: entry(arrays[0], steps)
-    )
+    with interruptible():
+        compiled = numba.cfunc(types.int64(types.CPointer(table), types.int64), **options)(
+            lambda arrays, steps: entry(arrays[0], steps)
+        )
 
     # With one public function, LLVM sees that nothing raises and drops numba's calls into Python.
     module = llvm.parse_assembly(compiled.inspect_llvm())

@@ -22,7 +22,6 @@ class Clock:
     steps: float = 0
     """Work so far. One step stands for about a nanosecond."""
     interrupted: bool = False
-    _is_compiling: bool = False
 
     @property
     def seconds(self) -> float:
@@ -32,21 +31,10 @@ class Clock:
     def paused(self) -> Iterator[None]:
         """For loading code."""
         before = perf_counter()
-        yield
-        self.start += perf_counter() - before
-
-    @contextmanager
-    def compiling(self) -> Iterator[None]:
-        """For loading code that may take long to compile. Ctrl-C leaves it with `Expired`."""
-        self._is_compiling = True
         try:
-            with self.paused():
-                yield
-        except KeyboardInterrupt:
-            self.interrupted = True
-            raise Expired from None
+            yield
         finally:
-            self._is_compiling = False
+            self.start += perf_counter() - before
 
     @contextmanager
     def catching_interrupt(self) -> Iterator[None]:
@@ -59,8 +47,6 @@ class Clock:
         def note(*_: object) -> None:
             self.interrupted = True
             signal.signal(signal.SIGINT, usual)
-            if self._is_compiling:
-                raise KeyboardInterrupt
 
         with handling_interrupt(note, replacing=usual):
             yield

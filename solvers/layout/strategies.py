@@ -1,7 +1,6 @@
 """The strategies, from a problem to a checked solution."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from math import ceil, inf
 
 import numpy as np
@@ -154,8 +153,7 @@ class _Attempt:
         if not self.settled and not (budget.expired and self.rows):
             with budget.clock.paused():
                 from layline.solvers.layout.search.engine import search
-            with suppress(Expired):
-                self.record(search(network, self.usage, budget, SCALE), rounded=True)
+            self.record(search(network, self.usage, budget, SCALE), rounded=True)
         if tight and len(network.pool) <= _SMALL_CELLS:
             self.run_heuristics()
 

@@ -10,6 +10,7 @@ from itertools import count
 
 import numpy as np
 
+from layline.solvers.compiling import interruptible
 from layline.solvers.layout.budget import Budget
 from layline.solvers.layout.network import INF, Network, Outcome
 from layline.solvers.layout.ragged import Array, ranges
@@ -64,7 +65,8 @@ class _Search:
         self.cost = INF
 
         state = self.state_of(np.zeros(self.count, np.int64))
-        with budget.clock.compiling():  # The first calls load or compile the loops.
+        # The first calls load or compile the loops.
+        with budget.clock.paused(), interruptible(lambda: budget.clock.interrupted):
             pass_messages(self.graph, self.unary, self.messages, state.values, 0, self.scratch.work)
             self.recombine(state, self.unary, state.values, 0)
             self.move(state, self.unary, self.unary, roots=np.zeros(0, np.int64))
@@ -210,7 +212,12 @@ def search(network: Network, usage: UsageLimit | None, budget: Budget, step: int
     if (tied := tie(network)) is None:
         return Outcome(nothing, INF, True)
     tied, first_core = leaves_first(tied)
-    searcher = _Search(tied, first_core, usage, budget)
+    try:
+        searcher = _Search(tied, first_core, usage, budget)
+    except KeyboardInterrupt:
+        if not budget.clock.interrupted:
+            raise
+        return Outcome(nothing, 0, False)
     bound = max(0, searcher.run(step))
     if searcher.best is None:
         return Outcome(nothing, bound, bound == INF)

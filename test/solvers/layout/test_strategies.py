@@ -1,6 +1,7 @@
 import os
 import signal
 
+import numba
 import pytest
 from layout_support import brute_force, random_problem, tangle, total
 from pysat.solvers import Solver
@@ -19,7 +20,7 @@ from layline.solvers.layout import (
     solve,
     strategies,
 )
-from layline.solvers.layout.budget import Clock, Expired
+from layline.solvers.layout.search import engine
 
 EXACT, HEURISTIC = STRATEGIES[:3], STRATEGIES[3:]
 SWAP = [[0, 10], [10, 0]]
@@ -108,12 +109,17 @@ def test_ctrl_c_returns_the_best_answer_so_far(monkeypatch):
     assert 0 < solution.lower_bound < solution.cost == total(problem, solution.rows)
 
 
-def test_ctrl_c_does_not_wait_for_the_search_to_compile():
-    clock = Clock()
-    as_usual = handling_interrupt(signal.default_int_handler, signal.getsignal(signal.SIGINT))
-    with as_usual, clock.catching_interrupt(), pytest.raises(Expired), clock.compiling():
+def test_ctrl_c_does_not_wait_for_the_search_to_compile(monkeypatch):
+    def compile_slowly(*_):
         signal.raise_signal(signal.SIGINT)
-    assert clock.interrupted
+        numba.njit(lambda: 0)()
+        pytest.fail("compiling went on")
+
+    monkeypatch.setattr(engine, "pass_messages", compile_slowly)
+    problem = tangle(0, 150, 600)
+    with handling_interrupt(signal.default_int_handler, signal.getsignal(signal.SIGINT)):
+        solution = solve(problem)
+    assert solution.interrupted and solution.cost == total(problem, solution.rows)
 
 
 def test_the_wait_for_a_feasible_answer_ends(monkeypatch):
