@@ -1,6 +1,7 @@
 """Compares the PIM tuner with exhaustive search, on seeded random sizes. Cycles are simulated.
 
     python benchmarks/pim_search.py [--machine NAME] [--kernels N] [--seed N] [--xgboost]
+        [--only KERNEL] [--within FACTOR]
 
 Exhaustive search simulates every plan, except one whose MACs alone take longer than the best.
 """
@@ -10,15 +11,16 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import islice
+from itertools import count, islice
+from math import inf
 
 from pim import add, attention, gemv, reduction
 
 from layline.targets.pim import tuner
-from layline.targets.pim.drafts import all_plans, is_valid, pruned_plans, supports
-from layline.targets.pim.estimates import Task, measure
+from layline.targets.pim.drafts import all_plans, fits, pruned_plans, supports
+from layline.targets.pim.estimates import Task, measure, predict
 from layline.targets.pim.machine import AIM, ATTACC, HBM_PIM, Machine, load_machine
-from layline.targets.pim.tiling import Kernel, work
+from layline.targets.pim.tiling import Kernel, Tiling, work
 
 
 def random_tasks(machine: Machine, seed: int) -> Iterator[tuple[str, Task]]:
@@ -43,15 +45,22 @@ def random_tasks(machine: Machine, seed: int) -> Iterator[tuple[str, Task]]:
                 yield label, Task(machine, kernel, moved=make is add)
 
 
-def search(task: Task) -> tuple[int, int, float, float]:
-    """The sizes of the whole and of the pruned space, and the least cycles in each."""
-    work_of = cache(lambda number, draft: work(task.kernel.products[number], draft))
+def search(task: Task, within: float) -> tuple[int, int, float, float]:
+    """The sizes of the whole and of the pruned space, and the least cycles in each.
+
+    Plans that do not fit count in neither.
+    """
+    machine, products = task.machine, task.kernel.products
+    tiling_of = cache(lambda number, draft: Tiling(machine, products[number], draft))
+    work_of = cache(lambda number, draft: work(products[number], draft))
     kept = [tuple(tiling.draft for tiling in tilings) for tilings in pruned_plans(task)]
-    every, best, bests = list(all_plans(task)), tuner.tune(task).cycles, []
+    every = [p for p in all_plans(task) if fits(task, list(map(tiling_of, count(), p)))]
+    best, bests = tuner.tune(task).cycles, []
     for plans in (kept, every):
         for plan in plans:
-            macs = sum(map(work_of, range(len(plan)), plan))
-            if (macs - 1) * tuner.mac_cycles(task) < best and is_valid(task, plan):
+            if (sum(map(work_of, count(), plan)) - 1) * machine.mac_cycles >= best:
+                continue
+            if predict(task, list(map(tiling_of, count(), plan))) <= within * best:
                 best = min(best, measure(task, plan, busiest_only=True).total.cycles)
         bests.append(best)
     return len(every), len(kept), bests[1], bests[0]
@@ -66,6 +75,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--xgboost", action="store_true", help="try that predictor too")
     parser.add_argument("--only", default="", help="gemv, attention, reduction or add")
+    parser.add_argument(
+        "--within", type=float, default=inf, help="skip plans predicted over this times the best"
+    )
     args = parser.parse_args()
     print(f"{'':36}{'plans':>8}{'pruned':>8}{'best':>8}{'kept':>7}  chosen / best (tuning time)")
     for name in args.machine or (ATTACC, HBM_PIM, AIM):
@@ -82,7 +94,7 @@ def main() -> None:
                 started = time.process_time()
                 cycles = tuner.tune(task._replace(machine=machine)).cycles
                 chosen.append((cycles, time.process_time() - started))
-            plans, pruned, best, kept = search(task)
+            plans, pruned, best, kept = search(task, args.within)
             ratios = "".join(
                 f"{cycles / best:7.3f} ({seconds:.2f} s)" for cycles, seconds in chosen
             )

@@ -1,10 +1,11 @@
 """Enumerates the ways to spread a kernel's data, and prunes them (DCC, arXiv 2511.15503)."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
-from itertools import groupby, islice, product
+from functools import cache, lru_cache
+from heapq import heappop, heappush
+from itertools import count, groupby, islice, product
 from math import inf, prod
-from operator import itemgetter, le
+from operator import add, itemgetter, le
 
 from layline.targets.pim.estimates import Task, merge_cost
 from layline.targets.pim.host import predict_transfer
@@ -31,6 +32,11 @@ from layline.targets.pim.tiling import (
 
 Family = Sequence[Sequence[Draft]]
 """Drafts for each product, any choice of which makes a plan."""
+Tilings = Sequence[Tiling]
+Worked = tuple[int, Tilings]
+"""A plan, after the MACs of its busiest core."""
+ByWork = list[tuple[int, Draft]]
+Limit = Callable[[], float]
 
 
 @cache
@@ -90,10 +96,10 @@ def _families(task: Task, pruned: bool) -> Iterator[Family]:
         for lanes in (OUTPUTS,) if is_elementwise else (DEPTH, OUTPUTS):
             left = list(map(ceil_div, own.sizes, channels))
             left[lanes] = ceil_div(left[lanes], LANES)
-            bursts, count = ceil_div(own.sizes[lanes], LANES), channels[lanes]
+            bursts, parts = ceil_div(own.sizes[lanes], LANES), channels[lanes]
             # The host reads AttAcc's outputs packed, so more channels shorten the merge.
             is_packed = kernel.form == ATTENTION or (machine.kind == ATTACC and lanes == OUTPUTS)
-            if pruned and not is_packed and _is_duplicate(bursts, count, count - 1):
+            if pruned and not is_packed and _is_duplicate(bursts, parts, parts - 1):
                 continue
             for split in cores:
                 b, n, k = split
@@ -121,67 +127,93 @@ def all_plans(task: Task) -> Iterator[Plan]:
         yield from product(*family)
 
 
-def alone(task: Task, number: int) -> Task:
+def _alone(task: Task, number: int) -> Task:
     """One of attention's products as a kernel of its own."""
-    if task.kernel.form != ATTENTION:
-        return task
     return task._replace(kernel=Kernel(PRODUCT, (task.kernel.products[number],)))
 
 
-def _burdens(task: Task, tiling: Tiling) -> tuple[float, ...]:
-    """All that a draft's time depends on, besides the work of its busiest core."""
-    moving = sum(predict_transfer(task.machine, *each) for each in task.transfers([tiling]))
-    merging = merge_cost(task.kernel, [tiling]).cycles
-    rows = tiling.row_visits
+def _burdens(task: Task, tilings: Tilings) -> tuple[float, ...]:
+    """All that a plan's time depends on, besides the work of its busiest core."""
+    moving = sum(predict_transfer(task.machine, *each) for each in task.transfers(tilings))
+    merging = merge_cost(task.kernel, tilings).cycles
     if task.kernel.form == ELEMENTWISE:
-        return moving, rows
-    return moving, merging, rows, *kind_of(task.kernel, [tiling]).burdens(tiling)
+        return moving, tilings[0].row_visits
+    if task.kernel.form != ATTENTION:
+        return moving, merging, *_traffic(tilings[0])
+    # More channels always leave the host more to merge, so that counts only net of MACs saved.
+    in_turn = moving + merging + sum(t.work for t in tilings) * task.machine.mac_cycles
+    return in_turn, *map(add, *map(_traffic, tilings))
 
 
-def _undominated(
-    task: Task, drafts: Sequence[tuple[int, Draft]], most_work: Callable[[], float]
-) -> Iterator[Tiling]:
-    """Drops a draft that equals another in work and burdens, or that several others beat.
+@lru_cache(maxsize=4096)
+def _traffic(tiling: Tiling) -> tuple[float, ...]:
+    kind = kind_of(Kernel(PRODUCT, (tiling.product,)), [tiling])
+    return tiling.row_visits, *kind.burdens(tiling)
+
+
+def _undominated(task: Task, plans: Iterable[Worked], most_work: Limit) -> Iterator[Worked]:
+    """Drops a plan that equals another in work and burdens, or that several others beat.
 
     One that is beaten by only a few may still win, by the controller's order or a refresh. So may
     an equal with other loops on AttAcc, where they decide which transfers overlap with MACs.
     """
     rivals = 1 if task.machine.kind == AIM else 4  # AiM neither reorders nor refreshes.
     kept: dict[tuple[float, ...], set[tuple[int, ...]]] = {}
-    for amount, equals in groupby(drafts, itemgetter(0)):
+    for amount, equals in groupby(plans, itemgetter(0)):
         if amount > most_work():
             return
-        tilings = (Tiling(task.machine, task.kernel.products[0], draft) for _, draft in equals)
-        burdened = ((_burdens(task, each), each) for each in tilings if fits(task, [each]))
-        for burdens, tiling in sorted(burdened, key=itemgetter(0)):
+        burdened = ((_burdens(task, each), each) for _, each in equals if fits(task, each))
+        for burdens, tilings in sorted(burdened, key=itemgetter(0)):
             own = (amount, *burdens)
             better = (other for other in kept if all(map(le, other, own)))
             if own not in kept and len(list(islice(better, rivals))) == rivals:
                 continue
-            loops = tuple(tiling.shares) if task.machine.kind == ATTACC else ()
+            loops = tuple(n for t in tilings for n in t.shares if task.machine.kind == ATTACC)
             if loops not in kept.setdefault(own, set()):
                 kept[own].add(loops)
-                yield tiling
+                yield amount, tilings
 
 
-def pruned_families(
-    task: Task, most_work: Callable[[], float] = lambda: inf
-) -> Iterator[list[Iterator[Tiling]]]:
-    """What is left of each product's drafts, least work first, until that passes `most_work()`."""
-    families = []
-    for family in _families(task, pruned=True):
-        pairs = zip(task.kernel.products, family, strict=True)
-        by_work = [sorted(((work(p, d), d) for d in own), key=itemgetter(0)) for p, own in pairs]
-        families.append((sum(own[0][0] for own in by_work), by_work))
-    for least, by_work in sorted(families, key=itemgetter(0)):
+def _singles(task: Task, drafts: ByWork, most_work: Limit) -> Iterator[Worked]:
+    plans = ((amount, task.tilings((draft,))) for amount, draft in drafts)
+    return _undominated(task, plans, most_work)
+
+
+def _pairs(task: Task, families: Sequence[list[ByWork]], most_work: Limit) -> Iterator[Worked]:
+    """Attention's plans, least work first, from drafts that hold their own within their family."""
+    waiting: list[tuple[int, int, Worked]] = []
+    numbers = count()
+    for family in sorted(families, key=_least_work):
+        least = _least_work(family)
+        while waiting and waiting[0][0] < least:
+            yield heappop(waiting)[-1]
         if least > most_work():
-            return
-        yield [
-            _undominated(alone(task, n), own, lambda rest=least - own[0][0]: most_work() - rest)
-            for n, own in enumerate(by_work)
+            break
+        keys, values = (
+            _singles(_alone(task, n), own, lambda rest=least - own[0][0]: most_work() - rest)
+            for n, own in enumerate(family)
+        )
+        for (first, key), (second, value) in product(keys, values):
+            plan = first + second, (*key, *value)
+            heappush(waiting, (plan[0], next(numbers), plan))
+    yield from (each[-1] for each in sorted(waiting))
+
+
+def _least_work(family: Sequence[ByWork]) -> int:
+    return sum(own[0][0] for own in family)
+
+
+def pruned_plans(task: Task, most_work: Limit = lambda: inf) -> Iterator[Tilings]:
+    """What pruning leaves, least work first, until that passes `most_work()`."""
+    families = [
+        [
+            sorted(((work(own, draft), draft) for draft in drafts), key=itemgetter(0))
+            for own, drafts in zip(task.kernel.products, family, strict=True)
         ]
-
-
-def pruned_plans(task: Task) -> Iterator[Sequence[Tiling]]:
-    for family in pruned_families(task):
-        yield from (tilings for tilings in product(*family) if fits(task, tilings))
+        for family in _families(task, pruned=True)
+    ]
+    if task.kernel.form == ATTENTION:
+        kept = _undominated(task, _pairs(task, families, most_work), most_work)
+    else:
+        kept = _singles(task, families[0][0], most_work)
+    return (tilings for _, tilings in kept)

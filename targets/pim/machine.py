@@ -112,6 +112,11 @@ class Machine:
         return self.channels * self.banks * self.data_rows * self.columns * BURST_BYTES
 
     @cached_property
+    def mac_cycles(self) -> int:
+        """The least time from one MAC to the next."""
+        return self.timing["nCCDAB" if self.kind == ATTACC else "nCCDL"]
+
+    @cached_property
     def burst_cycles(self) -> float:
         """The time of one burst on a channel whose bus is kept full."""
         return self.timing["nBL"] / self.pseudo_channels

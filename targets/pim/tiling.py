@@ -7,6 +7,7 @@ The three roles are the matrix's: batch (b), outputs (n) and depth (k).
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import lcm, prod
 from typing import NamedTuple
 
@@ -150,7 +151,7 @@ class Tiling:
         self.summed_cores = min(draft.cores[DEPTH], in_rank) if machine.kind == ATTACC else 1
         """How many neighbouring cores' results are added on their way out."""
 
-    @property
+    @cached_property
     def work(self) -> int:
         return work(self.product, self.draft)
 

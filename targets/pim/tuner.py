@@ -1,9 +1,7 @@
 """Chooses a kernel's plan: predicts the time of many, and simulates the best few."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from heapq import nsmallest
-from itertools import product
 from math import inf, prod
 from typing import NamedTuple
 
@@ -11,14 +9,13 @@ import numpy as np
 
 from layline.dialects.pim.steps import Mac
 from layline.targets.pim import estimates, learned
-from layline.targets.pim.drafts import alone, fits, is_valid, pruned_families
+from layline.targets.pim.drafts import is_valid, pruned_plans
 from layline.targets.pim.estimates import Task, measure
 from layline.targets.pim.loops import build_program
-from layline.targets.pim.machine import ATTACC, LANES
+from layline.targets.pim.machine import LANES
 from layline.targets.pim.tiling import Plan, Tiling
 
 FINALISTS = 12
-_PAIRED = 3
 _MARGIN = 1.15
 """A plan that is predicted to take this many times as long as another is not the better one."""
 _LONGEST_SIMULATION = 400_000
@@ -37,24 +34,9 @@ def predict(task: Task, options: Sequence[Sequence[Tiling]]) -> list[float]:
     return [estimates.predict(task, tilings) for tilings in options]
 
 
-def mac_cycles(task: Task) -> int:
-    return task.machine.timing["nCCDAB" if task.machine.kind == ATTACC else "nCCDL"]
-
-
 def _least_transfer(task: Task) -> float:
     elements = sum(prod(each.sizes) * prod(each.repeats) for each in task.kernel.products)
     return task.moved * elements / LANES * task.machine.burst_cycles / task.machine.channels
-
-
-def _promising(task: Task, family: Sequence[Iterator[Tiling]]) -> Iterator[Sequence[Tiling]]:
-    """The times of attention's two products nearly add up, so only the best of each are paired."""
-    if len(family) == 1:
-        return ((tiling,) for tiling in family[0])
-    best = []
-    for number, tilings in enumerate(family):
-        own = alone(task, number)
-        best.append(nsmallest(_PAIRED, tilings, lambda t, own=own: estimates.predict(own, [t])))
-    return (pair for pair in product(*best) if fits(task, pair))
 
 
 @lru_cache(maxsize=1024)
@@ -63,12 +45,11 @@ def rank(task: Task) -> tuple[Choice, ...]:
     best, fixed, options = inf, _least_transfer(task), []
 
     def most_work() -> float:
-        return (best - fixed) * _MARGIN / mac_cycles(task)
+        return (best - fixed) * _MARGIN / task.machine.mac_cycles
 
-    for family in pruned_families(task, most_work):
-        for tilings in _promising(task, family):
-            options.append(tilings)
-            best = min(best, estimates.predict(task, tilings))
+    for tilings in pruned_plans(task, most_work):
+        options.append(tilings)
+        best = min(best, estimates.predict(task, tilings))
     plans = (tuple(tiling.draft for tiling in tilings) for tilings in options)
     choices = sorted(map(Choice, predict(task, options), plans), key=lambda choice: choice.cycles)
     return tuple(c for c in choices[:FINALISTS] if c.cycles <= choices[0].cycles * _MARGIN)

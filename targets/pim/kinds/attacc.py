@@ -126,12 +126,15 @@ class AttAcc(Kind):
         cycles = max(0, self.write_cycles(first) - t["nRCDRD"]) + self.read_cycles(last)
         for tiling in self.tilings:
             rows = tiling.row_visits
-            macs = rows * row_visit(machine, t["nRCDRD"], (tiling.work / rows - 1) * gap, t["nRTP"])
+            busy = (tiling.work / rows - 1) * gap
+            macs = rows * (visit := row_visit(machine, t["nRCDRD"], busy, t["nRTP"]))
             # The first write and the last read have nothing to overlap with.
             writes, _, reads, _ = self.traffic(tiling)
             moves = (writes - 1) * self.write_cycles(tiling) + (reads - 1) * self.read_cycles(
                 tiling
             )
+            if tiling is last:  # The last row need not stay open for its least time.
+                macs += t["nRCDRD"] + busy + t["nRTP"] + t["nRP"] - visit
             cycles += max(macs, moves + t["nRCDRD"] + tiling.tile_bursts * gap)
         if last is not first and first.items == 1:  # Nothing hides the softmax but a change of row.
             turn = self.read_cycles(first) + self.write_cycles(last)

@@ -19,7 +19,7 @@ from layline.targets.pim.tiling import (
     work,
 )
 from layline.targets.pim.timing import simulate
-from layline.targets.pim.tuner import mac_cycles, tune
+from layline.targets.pim.tuner import tune
 
 
 def gemv(*sizes):
@@ -31,8 +31,11 @@ def attention(heads, tokens):
 
 
 def least_cycles(task, plans, best=float("inf")):
-    for plan in sorted(plans, key=lambda plan: work(task.kernel.products[0], plan[0])):
-        if (work(task.kernel.products[0], plan[0]) - 1) * mac_cycles(task) > best:
+    def macs(plan):
+        return sum(map(work, task.kernel.products, plan))
+
+    for plan in sorted(plans, key=macs):
+        if (macs(plan) - 1) * task.machine.mac_cycles > best:
             break
         if is_valid(task, plan):
             best = min(best, measure(task, plan).total.cycles)
@@ -50,6 +53,16 @@ def test_against_exhaustive_search(machine, sizes, tmp_path):
     assert least_cycles(task, kept) == best
     assert chosen.cycles <= 1.03 * best
     assert predict(task, task.tilings(chosen.plan)) == pytest.approx(chosen.cycles, rel=0.08)
+
+
+@pytest.mark.parametrize("machine", ["attacc", "hbm-pim"])
+def test_attention_is_pruned_across_its_families(machine, tmp_path):
+    few = {"channels": 4, "pseudo_channels": 1, "ranks": 1, "bank_groups": 2}
+    task = Task(load_machine(machine_file(tmp_path, machine, **few)), attention(3, 70))
+    every = [plan for plan in all_plans(task) if is_valid(task, plan)]
+    kept = [tuple(tiling.draft for tiling in tilings) for tilings in pruned_plans(task)]
+    assert 9 * len(kept) < len(every)
+    assert least_cycles(task, every, best := least_cycles(task, kept)) == best
 
 
 @pytest.mark.parametrize(
