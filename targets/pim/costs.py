@@ -1,8 +1,9 @@
 """Offers the layout solver each op on the host and, laid out by its best plans, in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import product
-from math import prod
+from math import inf, prod
 
 import numpy as np
 from xdsl.ir import Operation
@@ -13,11 +14,12 @@ from layline.dialects.weights import constant_of
 from layline.targets.pim.drafts import supports
 from layline.targets.pim.estimates import Task
 from layline.targets.pim.host import host_cost, predict_transfer
-from layline.targets.pim.host_ops import HostOps
+from layline.targets.pim.host_ops import HostOps, is_same_place
 from layline.targets.pim.machine import LANES, Machine
 from layline.targets.pim.matching import SEGMENTED, SizedMatch, match, spread_later
 from layline.targets.pim.tiling import OUTPUTS, Footprint, Plan, ceil_div
 from layline.targets.pim.tuner import cycles_of, predict, rank, tune
+from layline.targets.pim.updates import Update, is_state, update_of
 from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.compute.kernels import tied_inits
 from layline.transforms.target.layout_costs import Candidate, Domains, LayoutCosts, Offer
@@ -40,6 +42,27 @@ class _HostOffer(Offer):
             yield from (self._host._replace(layouts={result: layout}) for layout in others)
 
 
+class _UpdateOffer(_HostOffer):
+    """State can stay in the banks, where the host reads and rewrites the bursts that change."""
+
+    def __init__(
+        self, op: Operation, update: Update, machine: Machine, sizes: TypicalSizes
+    ) -> None:
+        super().__init__(op, host := HostOps(machine, sizes))
+        self._tensors = update.old, op.results[0]
+        self._computing = host.cost(op, self._tensors).cycles
+        self._machine, self._footprint = machine, partial(update.footprint, sizes=sizes)
+
+    def candidates(self, domains: Domains) -> Iterable[Candidate]:
+        yield from super().candidates(domains)
+        old, new = (domains.get(tensor, ()) for tensor in self._tensors)
+        for layout in (each for each in new if each.space == SPACE and each in old):
+            footprint = self._footprint(layout)
+            moving = (predict_transfer(self._machine, footprint, each) for each in ("RD", "WR"))
+            cycles = self._computing + (sum(moving) if all(footprint) else 0)
+            yield Candidate(dict.fromkeys(self._tensors, layout), cycles)
+
+
 class _MemoryOffer(_HostOffer):
     is_anchor = True
 
@@ -60,6 +83,9 @@ class _MemoryOffer(_HostOffer):
         # The best plan for data that is in place need not be the best for data that must move.
         may_move = not all(map(constant_of, self._tensors)) and not sized.match.is_dynamic
         tasks = [self._task, *[self._task._replace(moved=True)] * may_move]
+        if is_reused and sized.match.may_change_sides:  # Only calls with few vectors will use it.
+            products = tuple(each._replace(vectors=1) for each in kernel.products)
+            tasks[0] = Task(machine, kernel._replace(products=products))
         self._plans = list(dict.fromkeys(filter(None, map(self._best_plan, tasks))))
 
     def _best_plan(self, task: Task) -> Plan | None:
@@ -76,7 +102,10 @@ class _MemoryOffer(_HostOffer):
     def _cycles(self, plan: Plan) -> float:
         (predicted,) = predict(self._task, [self._task.tilings(plan)])
         hopeless = predicted > _HOPELESS * self._host.cost
-        return self._exchange + (predicted if hopeless else cycles_of(self._task, plan))
+        cycles = self._exchange + (predicted if hopeless else cycles_of(self._task, plan))
+        # The host can still take such an op over, so the banks win any tie.
+        most = max(self._host.cost - 1, 0) if self._sized.match.may_change_sides else inf
+        return min(cycles, most)
 
     def wishes(self) -> Domains:
         layouts = zip(*map(self._layouts, self._plans), strict=True)
@@ -116,11 +145,15 @@ class PimCosts(LayoutCosts):
             sized = found.sized(sizes.shape, strict=False)
             if all(sized.extents) and supports(self._machine, sized.kernel):
                 return _MemoryOffer(self._machine, sized, host)
+        if any(map(is_state, op.results)) and (update := update_of(op)):
+            return _UpdateOffer(op, update, self._machine, sizes)
         return _HostOffer(op, host)
 
     def conversion(
         self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout
     ) -> float | None:
+        if is_same_place(source, result, shape):
+            return 0
         machine, cycles = self._machine, 0.0
         for layout, command in ((source, "RD"), (result, "WR")):
             if layout.space != SPACE:
@@ -136,5 +169,7 @@ class PimCosts(LayoutCosts):
         return cycles
 
     def supports(self, layout: Layout) -> bool:
+        if layout.space == SPACE and layout.padding:  # Cores would have to fill the halo.
+            return False
         places = {"", CHANNEL, BANK} if layout.space == SPACE else {""}
         return layout.space in ("", SPACE) and {f.place for f in layout.factors} <= places

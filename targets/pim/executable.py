@@ -1,5 +1,6 @@
 """Runs a lowered function: host ops in NumPy on an analytic clock, launches on the simulator."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from layline.dialects.ragged import LookupOp, MapOp
 from layline.dialects.shapes import format_shape
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
-from layline.targets.common.stored import logical_signature
+from layline.targets.common.stored import StoredArguments
 from layline.targets.common.weights import copy_stored_weights
 from layline.targets.pim.banks import Banks, Extent
 from layline.targets.pim.estimates import Task, merge_cost
@@ -29,16 +30,18 @@ from layline.targets.pim.host import (
     time_transfer,
     transfer_stream,
 )
-from layline.targets.pim.host_ops import CallSizes, HostOps, viewed
+from layline.targets.pim.host_ops import CallSizes, HostOps, is_view, viewed
 from layline.targets.pim.kinds import kind_of
 from layline.targets.pim.launches import Launch
 from layline.targets.pim.loops import build_program
 from layline.targets.pim.machine import AIM, BURST_BYTES, Machine
-from layline.targets.pim.matching import SizedMatch, in_banks, spread_later
+from layline.targets.pim.matching import OR_HOST, SizedMatch, in_banks, spread_later
 from layline.targets.pim.passes import match_of, static_kind
 from layline.targets.pim.tiling import Footprint, Plan
 from layline.targets.pim.traces import write_streams
 from layline.targets.pim.tuner import predict, predict_masked, predicted_best
+from layline.targets.pim.updates import Update, is_state, update_of
+from layline.transforms.arguments.stored_arguments import state_results
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.evaluator import Frame
 from layline.transforms.evaluator.interpreter import require_support
@@ -46,6 +49,7 @@ from layline.transforms.target import Executable, Options
 from layline.transforms.target.timeline import Placement, Span, Timeline
 
 _DEVICE, _TRANSFER, _HOST = "device", "transfer", "host"
+_LOG = logging.getLogger(__name__)
 
 
 def _is_resident(value: SSAValue) -> bool:
@@ -133,13 +137,15 @@ class _Call:
         last_user = {each: op for op, own in uses.items() for v in own for each in (v, viewed(v))}
         for op in ops:
             computes = computed is None or op in computed
+            is_launched = isinstance(op, LaunchOp) and self._launch(op, computes)
             if isinstance(op, ConvertOp):
                 self._convert(op)
-            if not (isinstance(op, LaunchOp) and self._launch(op, computes)):
-                if not isinstance(op, ConvertOp):
-                    self._spend(_HOST, op, self._host.cost(op))
-                if computes:
-                    self._frame.run_op(op)
+            elif any(map(in_banks, op.results)) and (update := update_of(op)):
+                self._update(op, update, is_last=last_user[viewed(update.old)] is op)
+            elif not isinstance(op, LaunchOp):
+                self._spend(_HOST, op, self._host.cost(op))
+            if computes and not is_launched:
+                self._frame.run_op(op)
             for result in op.results:
                 if result not in values:
                     shape, dtype = self._sizes.shape(result), dtype_of(result.type)
@@ -152,8 +158,11 @@ class _Call:
                     del values[value]
         return [values[value] for value in terminator.operands]
 
-    def _transfer(self, op: Operation, tensor: SSAValue, command: str) -> None:
-        machine, (row, _, footprint) = self._machine, self._banks.extents[tensor]
+    def _transfer(
+        self, op: Operation, tensor: SSAValue, command: str, part: Footprint | None = None
+    ) -> None:
+        machine, (row, _, whole) = self._machine, self._banks.extents[tensor]
+        footprint = part or whole
         cost = Cost().plus(time_transfer(machine, footprint, command))
         self._spend(_TRANSFER, op, cost, predict_transfer(machine, footprint, command))
         if machine.kind == AIM:  # An HBM trace cannot make PIM commands wait for loads or stores.
@@ -161,6 +170,8 @@ class _Call:
 
     def _convert(self, op: ConvertOp) -> None:
         """A tensor whose distribution is still open is written when its user has chosen one."""
+        if is_view(op):
+            return
         source, shape = viewed(op.source), self._frame.values[op.source].shape
         reads, writes = [op.source], [op.result]
         if source in self._banks.extents:
@@ -172,6 +183,22 @@ class _Call:
                 self._banks.place(op.result, Footprint.of(layout, shape))
                 self._transfer(op, op.result, "WR")
         self._spend(_TRANSFER, op, host_cost(self._machine, self._host.traffic(reads, writes)))
+
+    def _update(self, op: Operation, update: Update, is_last: bool) -> None:
+        """Takes over the old tensor's rows, or copies them if it is needed again."""
+        old, new, extents = viewed(update.old), op.results[0], self._banks.extents
+        layout = layout_of(new.type)
+        if old in extents and is_last and (is_state(old) or not _is_resident(old)):
+            extents[new] = extents.pop(old)
+        else:
+            self._banks.place(new, Footprint.of(layout, shape_of(new)))
+            if old in extents:
+                self._transfer(op, old, "RD")
+                self._transfer(op, new, "WR")
+        self._spend(_HOST, op, self._host.cost(op, (update.old, new)))
+        if all(part := update.footprint(layout, self._sizes)):
+            self._transfer(op, new, "RD", part)
+            self._transfer(op, new, "WR", part)
 
     def _plan(self, sized: SizedMatch, task: Task, windows: np.ndarray | None) -> Plan:
         """That of the layouts, if they are known; or else the one that is predicted to be best."""
@@ -203,10 +230,12 @@ class _Call:
         return extents[source].row
 
     def _launch(self, op: LaunchOp, computes: bool) -> bool:
-        """False if there is nothing for the cores to do."""
+        """False if there is nothing for the cores to do, or the host does it sooner."""
         found, values = match_of(op.computation, self._machine), self._frame.values
         sized = found.sized(lambda value: values[value].shape)
+        on_host = self._host.cost(op)
         if not all(sized.extents):
+            self._spend(_HOST, op, on_host)
             return False
         task, launch = Task(self._machine, sized.kernel), Launch(sized, self._frame)
         windows = launch.windows() if sized.kernel.has_bias else None
@@ -217,19 +246,24 @@ class _Call:
             typical = task._replace(kernel=task.kernel.with_keys(mean, task.kernel.has_bias))
         plan = self._plan(sized, task, windows)
         tilings, layouts = task.tilings(plan), sized.layouts(task, plan)
+        if windows is None:
+            (predicted,) = predict(task, [tilings])
+        else:
+            predicted = predict_masked(task, plan, windows)
+        exchange = self._host.exchange(found.op, found.tensors)
+        is_kept = all(_is_resident(v) or is_state(v) for v in map(viewed, found.tensors))
+        if OR_HOST in op.attributes and is_kept and on_host.cycles < predicted + exchange.cycles:
+            self._spend(_HOST, op, on_host)
+            return False
         footprints = (Footprint.of_tiling(tilings[n % len(plan)]) for n in range(len(layouts)))
         placed = zip(found.tensors, layouts, footprints, strict=True)
         kind = kind_of(sized.kernel, tilings, [self._row_of(op, *each) for each in placed])
         program = kind.lowered(op.program() or build_program(sized.kernel, tilings, windows))
         merge = merge_cost(typical.kernel, typical.tilings(plan))
         if program:
-            if windows is None:
-                (predicted,) = predict(task, [tilings])
-            else:
-                predicted = predict_masked(task, plan, windows)
             self._spend(_DEVICE, op, Cost().plus(kind.time(program)), predicted - merge.cycles)
             self.streams.append(lambda: kind.stream(program))
-        self._spend(_HOST, op, merge.plus(self._host.exchange(found.op, found.tensors)))
+        self._spend(_HOST, op, merge.plus(exchange))
         self._figures["launches"] += 1
         if computes:
             values[op.result] = launch.compute(kind, program, layouts)
@@ -239,30 +273,41 @@ class _Call:
 class PimExecutable(Executable):
     def __init__(self, function: FuncOp, machine: Machine, options: Options) -> None:
         self._function, self._machine, self._options = function, machine, options
-        self._signature = logical_signature(function)
         self._launches = [op for op in function.body.block.ops if isinstance(op, LaunchOp)]
         for launch in self._launches:
             static_kind(launch, machine)
         require_support(function)
-        _place_residents(function, machine)
         for op in _needed_for_timing(function) if options.timing_only else [function]:
             copy_stored_weights(op)
-        self._statistics: dict[str, float] = {}
+        _place_residents(function, machine)
+        self._stored, self._statistics = StoredArguments(function), dict[str, float]()
+        self.state = self._stored.state
 
-    def _call(self, arguments: Sequence[Any], timing_only: bool) -> tuple[_Call, list[np.ndarray]]:
-        call = _Call(self._function, self._machine, self._signature.check(arguments))
-        with np.errstate(all="ignore"):
-            return call, call.run(_needed_for_timing(self._function) if timing_only else None)
+    def _call(self, given: Sequence[Any], timing_only: bool) -> tuple[_Call, Any]:
+        """A call that is only timed leaves the state as it is."""
+        function, calls = self._function, list[_Call]()
+
+        def run(*arguments: np.ndarray) -> Any:
+            calls.append(call := _Call(function, self._machine, arguments))
+            with np.errstate(all="ignore"):
+                values = call.run(_needed_for_timing(function) if timing_only else None)
+            if not timing_only:
+                values = [np.array(value, order="C") for value in values]
+            for number, result in state_results(function).items() if timing_only else ():
+                values[result] = arguments[number]
+            return values[0] if len(values) == 1 else tuple(values)
+
+        results = self._stored.call(run, *given)
+        return calls[0], None if timing_only else results
 
     def __call__(self, *arguments: Any) -> Any:
-        call, values = self._call(arguments, self._options.timing_only)
+        call, results = self._call(arguments, self._options.timing_only)
         self._statistics = call.statistics()
-        if self._options.trace is not None:
-            write_streams(self._options.trace, self._machine, [each() for each in call.streams])
-        if self._options.timing_only:
-            return None
-        results = tuple(np.array(value, order="C") for value in values)
-        return results[0] if len(results) == 1 else results
+        if (path := self._options.trace) is not None:
+            write_streams(path, self._machine, [each() for each in call.streams])
+            if not call.streams:
+                _LOG.warning("warning: %s holds no commands, as every op ran on the host", path)
+        return results
 
     def statistics(self) -> dict[str, float]:
         return self._statistics

@@ -1,7 +1,8 @@
 """What an op costs on the host. Results stay on chip if they fit, until they are returned."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from math import prod
+from typing import TypeGuard
 
 import numpy as np
 from xdsl.dialects import arith, func, tensor
@@ -11,26 +12,42 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.element_types import dtype_of
-from layline.dialects.layout import PinOp
-from layline.dialects.pim import LaunchOp
+from layline.dialects.layout import ConvertOp, Layout, PinOp, layout_of
+from layline.dialects.pim import SPACE, LaunchOp
 from layline.dialects.ragged import MapOp
 from layline.dialects.shapes import format_shape
-from layline.dialects.tensor_types import is_tensor
+from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
 from layline.targets.pim.estimates import SOFTMAX_FLOPS
 from layline.targets.pim.host import Cost, host_cost
 from layline.targets.pim.machine import Machine
+from layline.targets.pim.updates import is_state
 from layline.transforms.arguments.typical_sizes import TypicalSizes
+from layline.transforms.compute.extents import Dim, Extent
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.compute.nests import Nest
+from layline.transforms.compute.scatters import scatter_of
 from layline.transforms.evaluator import evaluate_op
 
 VIEWS = (tensor.ExpandShapeOp, tensor.CollapseShapeOp, tensor.ReshapeOp, tensor.CastOp, PinOp)
 _FREE = (*VIEWS, tensor.EmptyOp, tensor.DimOp, arith.ConstantOp)
 
 
+def is_same_place(first: Layout, second: Layout, shape: Sequence[int]) -> bool:
+    """Whether two layouts in the banks differ only in spelling, as they may across a reshape."""
+    is_known = first.space == SPACE and min(shape, default=0) > 0
+    return is_known and first.simplified(shape) == second.simplified(shape)
+
+
+def is_view(op: object) -> TypeGuard[Operation]:
+    if isinstance(op, ConvertOp):
+        before, after = layout_of(op.source.type), layout_of(op.result.type)
+        return is_same_place(before, after, shape_of(op.source))
+    return isinstance(op, VIEWS)
+
+
 def viewed(value: SSAValue) -> SSAValue:
-    while isinstance(value.owner, VIEWS):
+    while is_view(value.owner):
         value = value.owner.operands[0]
     return value
 
@@ -54,6 +71,11 @@ class CallSizes(TypicalSizes):
         super().__init__(
             function, (f"arg{n}={format_shape(shape)}" for n, shape in shapes if shape)
         )
+
+    def __call__(self, extent: Extent) -> int:
+        if isinstance(extent, Dim) and isinstance(launch := extent.tensor.owner, LaunchOp):
+            return self(Dim(launch.computation.results[0], extent.axis))
+        return super().__call__(extent)
 
     def _scalar(self, value: SSAValue) -> np.ndarray:
         return self.values[value] if value in self.values else super()._scalar(value)
@@ -90,7 +112,8 @@ class HostOps:
         if isinstance(owner, tensor.EmptyOp):
             return False
         source = viewed(value)
-        return not isinstance(source, OpResult) or bool(constant_of(source)) or self._spills(value)
+        is_given = not isinstance(source, OpResult) or bool(constant_of(source))
+        return is_given or self._spills(value) or is_state(source)
 
     def traffic(
         self, reads: Iterable[SSAValue], writes: Iterable[SSAValue], most: float = float("inf")
@@ -103,7 +126,10 @@ class HostOps:
     def _work(self, op: Operation) -> tuple[float, float]:
         """The points of an op's loops, and its arithmetic."""
         if (nest := Nest.of(op)) is not None and isinstance(op, GenericOp):
-            points = prod(map(self._sizes, nest.extents))
+            targets = scatter.targets if (scatter := scatter_of(nest)) else ()
+            points = prod(
+                self._sizes(n) for loop, n in enumerate(nest.extents) if loop not in targets
+            )
             return points, points * (len(op.body.block.ops) - 1)
         if isinstance(op, nn.FusedOp):
             parts = [self._work(inner) for inner in op.body.block.ops]
@@ -115,6 +141,8 @@ class HostOps:
             )
             flops = outer * keys * (2 * (depth + columns) + SOFTMAX_FLOPS)
             return flops, flops
+        if isinstance(op, LaunchOp):
+            return self._work(op.computation)
         if isinstance(op, MapOp):
             known = isinstance(sizes := self._sizes, CallSizes)
             slices = sizes.slices(op) if isinstance(sizes, CallSizes) else [None]
@@ -124,11 +152,15 @@ class HostOps:
         points = sum(prod(self._sizes.shape(v)) if is_tensor(v) else 1 for v in touched)
         return points, points * (SOFTMAX_FLOPS if isinstance(op, nn.RowOp) else 0)
 
-    def cost(self, op: Operation) -> Cost:
+    def cost(self, op: Operation, banked: Container[SSAValue] = ()) -> Cost:
+        """Leaves out the traffic of the `banked` tensors."""
         if isinstance(op, _FREE) or (op.results and constant_of(op.results[0])):
             return Cost()
         points, flops = self._work(op)
-        return host_cost(self._machine, self.traffic(outside_values(op), op.results, points), flops)
+        reads, writes = (
+            [v for v in own if v not in banked] for own in (outside_values(op), op.results)
+        )
+        return host_cost(self._machine, self.traffic(reads, writes, points), flops)
 
     def exchange(self, op: Operation, banked: Iterable[SSAValue]) -> Cost:
         """Fetching the vectors of an op that the cores run, and storing its result."""

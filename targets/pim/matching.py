@@ -47,6 +47,9 @@ Loops = tuple[int, ...]
 SEGMENTED = "pim.segmented"
 """Marks attention whose mask gives each sequence of queries its own run of the keys."""
 
+OR_HOST = "pim.or_host"
+"""Marks a launch that the host takes over in any call whose sizes make that faster."""
+
 _COMBINERS = {"arith.addf": "add", "arith.mulf": "mul", "arith.subf": "sub"}
 _LONGEST_CHAIN = 512
 
@@ -76,6 +79,12 @@ class Match:
     def is_dynamic(self) -> bool:
         """Whether the partition itself has to wait for the sizes."""
         return any(size < 0 for tensor in self.tensors for size in shape_of(tensor))
+
+    @property
+    def may_change_sides(self) -> bool:
+        """Whether a call's sizes decide between host and memory. A result in the banks cannot."""
+        sizes = (n for value in self.op.operands if is_tensor(value) for n in shape_of(value))
+        return self.form != ELEMENTWISE and min(sizes, default=0) < 0
 
     def sized(self, shape: ShapeOf, strict: bool = True) -> SizedMatch:
         """Unless `strict`, operands may disagree, as typical sizes do. Matrices then prevail."""

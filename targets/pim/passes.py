@@ -7,7 +7,7 @@ from math import prod
 
 from xdsl.builder import Builder
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp, StringAttr, f32
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnitAttr, f32
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
@@ -29,8 +29,9 @@ from layline.targets.pim.kinds import Kind, kind_of
 from layline.targets.pim.launches import program_fault
 from layline.targets.pim.loops import build_program
 from layline.targets.pim.machine import Machine, load_machine
-from layline.targets.pim.matching import Match, in_banks, match, split_sum, spread_later
+from layline.targets.pim.matching import OR_HOST, Match, in_banks, match, split_sum, spread_later
 from layline.targets.pim.segments import join_segments
+from layline.targets.pim.updates import update_of
 from layline.transforms.arguments.stored_arguments import mark_stored, stored_types
 from layline.transforms.compute.casts import converted
 from layline.transforms.compute.dead_code import remove_dead_ops
@@ -183,6 +184,8 @@ class SchedulePass(ModulePass):
     name = "layline-pim-schedule"
 
     machine: str | None = None
+    or_host: bool = True
+    """Whether the host takes over an op of dynamic sizes in the calls where it is faster."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         machine = machine_of(op, self.machine)
@@ -191,15 +194,18 @@ class SchedulePass(ModulePass):
             for each in list(function.body.block.ops):
                 moves_data = isinstance(each, (*VIEWS, ConvertOp, LaunchOp))
                 computes = any(map(is_tensor, each.results)) and not moves_data
-                if computes and any(map(in_banks, outside_values(each))):
+                banked = list(filter(in_banks, outside_values(each))) if computes else []
+                if banked and not ((update := update_of(each)) and banked == [update.old]):
                     self._launch(each, machine)
 
     def _launch(self, op: Operation, machine: Machine) -> None:
-        match_of(op, machine)
+        found = match_of(op, machine)
         follower, uses = op.next_op, list(op.results[0].uses)
         assert follower is not None
         op.detach()
         launch = LaunchOp(op)
+        if self.or_host and found.may_change_sides:
+            launch.attributes[OR_HOST] = UnitAttr()
         Rewriter.insert_op(launch, InsertPoint.before(follower))
         for use in uses:
             use.operation.operands[use.index] = launch.result

@@ -37,7 +37,7 @@ class PimPipeline(Pipeline):
             SimplifySlicesPass(),
             PreparePass(self.machine, self.resident),
             AssignLayoutsPass("pim", self.machine, self.strategy, self.shapes, self.dump),
-            SchedulePass(self.machine),
+            SchedulePass(self.machine, or_host=self.strategy != "rule"),
             CommandsPass(self.machine),
         )
 

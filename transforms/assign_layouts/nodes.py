@@ -106,7 +106,7 @@ class Nodes:
             and len(values) == 2
             and with_halo(row_major(op.result), op)
         ):
-            return Node(op, values, _view(values, _without_halo, partial(with_halo, op=op)))
+            return Node(op, values, _view(values, _without_halo, partial(self._with_halo, op)))
         if isinstance(op, func.ReturnOp):
             return Node(op, values, _fixed(values))
         traits = tuple((self._sizes.shape(value), is_free(value)) for value in values)
@@ -118,6 +118,10 @@ class Nodes:
                 raise error_at(op, f"cannot lay out '{op.name}'; run layline-simplify first")
             self._kinds[key] = _offered(op, values, offer) if offer else _fixed(values)
         return Node(op, values, self._kinds[key])
+
+    def _with_halo(self, op: tensor.PadOp, layout: Layout) -> Layout | None:
+        padded = with_halo(layout, op)
+        return padded if padded and self._costs.supports(padded) else None
 
     def _pin(self, op: PinOp) -> Kind:
         layout = op.layout.data

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from pim_support import DTYPES, MACHINES, attention, einsum, machine_file, normal, run_checked
-from support import MODEL_CASES, assert_close, assert_same_results, load_case
+from support import MODEL_CASES, assert_close, assert_same_results, evaluate, load_case
 
 import layline
 from layline.comparison import TOLERANCES
@@ -185,7 +185,7 @@ def test_only_data_in_the_banks_is_worth_computing_there():
 @pytest.mark.parametrize("resident", [[1, 2], []])
 def test_dynamic_sizes_are_scheduled_at_each_call(resident):
     source, cycles = attention(4, "?", 32, 32), []
-    for tokens in (1, 77, 3000):
+    for tokens in (1, 277, 3000):
         inputs = attention_inputs(4, tokens, 32, 32)
         statistics = run_checked(source, inputs, resident=resident, layout="rule").statistics()
         cycles.append(statistics["cycles"])
@@ -259,3 +259,65 @@ def test_an_intermediate_value_that_underflows_is_an_error():
     small = np.full(999, 1e-4, np.float32)
     with pytest.raises(layline.LaylineError, match="outside the range of the cores' float16"):
         model(small, small)
+
+
+@pytest.mark.parametrize("typical", [1, 500])
+def test_each_call_chooses_between_host_and_memory(typical, tmp_path, caplog):
+    sizes, trace = {"n": 600, "k": 300}, tmp_path / "call.trace"
+    source, shapes = einsum("mk,nk->mn", m="?", **sizes), {0: (typical, 300), 2: (typical, 600)}
+    model = layline.compile(source, target="pim", resident=1, shapes=shapes, trace=trace)
+    for count, launches in ((1, 1), (200, 0)):
+        inputs = product_inputs("mk,nk->mn", {"m": count, **sizes})
+        assert_close(model(*inputs), evaluate(source, inputs), TOLERANCES["float16"])
+        assert model.statistics()["pim_ops"] == launches
+        assert ("call.trace holds no commands" in caplog.text) == (not launches)
+    static = layline.compile(einsum("mk,nk->mn", m=200, **sizes), target="pim", timing_only=True)
+    static(*inputs)
+    assert model.statistics()["cycles"] == static.statistics()["cycles"]
+
+
+def appending(source, cache):
+    """Attention whose keys and values are caches, to which each call adds a token."""
+    token = cache.replace("x2048x", "x1x")
+    head, _, rest = source.partition(") -> ")
+    result, _, body = rest.partition(" {\n")
+    insert = f"[0, 0, %at, 0] [1, 4, 1, 64] [1, 1, 1, 1] : {token} into {cache}"
+    body = body.replace("%q, %k, %v", "%q, %keys, %values")
+    body = body.replace(f"%o : {result}", f"%o, %keys, %values : {result}, {cache}, {cache}")
+    return f"""{head}, %new: {token}, %at: index) -> ({result}, {cache}, {cache}) {{
+      %keys = tensor.insert_slice %new into %k{insert}
+      %values = tensor.insert_slice %new into %v{insert}
+      {body}"""
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_cache_stays_in_the_banks(machine):
+    source = appending(attention(4, 2048, 64, 64), "tensor<1x4x2048x64xf16>")
+    options = {"target": "pim", "machine": machine}
+    model = layline.compile(source, state=[1, 2], **options)
+    query, *caches = attention_inputs(4, 2048, 64, 64)
+    model.state[1], model.state[2] = caches
+    for at in (7, 2047):
+        (token,) = normal((1, 4, 1, 64), seed=at)
+        expected, *caches = evaluate(source, [query, *caches, token, at])
+        assert_close(model(query, token, at), expected, TOLERANCES[model.working_dtypes()[0].name])
+    np.testing.assert_array_equal(model.state[1], caches[0])
+    moved = layline.compile(source, timing_only=True, layout="rule", **options)
+    moved(query, *caches, token, at)
+    assert 0 < model.statistics()["transfer_cycles"] < moved.statistics()["transfer_cycles"] / 2
+    assert model.statistics()["pim_ops"] == 1
+
+
+def test_a_halo_is_never_in_the_banks():
+    source = einsum("nk->n", n=300, k=4000)
+    small, large = "tensor<300x7xf16>", "tensor<300x4000xf16>"
+    padding = f"""{{
+      %fill = arith.constant 1.0 : f16
+      %arg0 = tensor.pad %x low[0, 0] high[0, 3993] {{
+      ^bb0(%i: index, %j: index):
+        tensor.yield %fill : f16
+      }} : {small} to {large}
+    """
+    source = source.replace(f"%arg0: {large}", f"%x: {small}").replace("{", padding, 1)
+    inputs = [*normal((300, 7)), np.zeros(300, np.float32)]
+    run_checked(source, inputs, resident=0, layout="rule")
