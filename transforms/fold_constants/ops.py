@@ -19,13 +19,14 @@ from layline.transforms.compute.expressions import Constant
 from layline.transforms.compute.identities import constant_from
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.compute.scalar_regions import constant_op, scalar_expr
-from layline.transforms.compute.structure import is_view, only_widens
+from layline.transforms.compute.structure import is_view, multiplied, only_widens
 from layline.transforms.evaluator import can_evaluate, evaluate_op
 from layline.transforms.fold_constants.tables import SMALL, is_uniform
 
 _MAX_OPS = 64  # In one fold: the op, and the fills, broadcasts and so on that it reads.
 _FREE_WORK = 1 << 22  # Loop iterations that any fold may take.
 _WORK_PER_ELEMENT = 256  # Beyond those, for each element of the constants that it reads.
+_PRODUCT_SPEED = 8  # How many iterations of a sum of products count as one.
 _MAX_COPIES = 2  # A large constant with more users would be multiplied by folding them all.
 _MAX_DEFERRED = 8  # Folds that one lazy weight may redo whenever it is asked for.
 
@@ -168,7 +169,8 @@ class OpFolder:
 
     def _work(self, op: Operation) -> int:
         if (nest := self.graph.nest(op)) is not None:
-            return prod(extent for extent in nest.extents if isinstance(extent, int))
+            points = prod(extent for extent in nest.extents if isinstance(extent, int))
+            return points // _PRODUCT_SPEED if multiplied(nest) else points
         # A contraction of a and b into c takes sqrt(a * b * c) steps.
         sizes = sorted(map(_size, (*op.operands, *op.results)))
         return max(sizes[-1], int(prod(sizes[-3:]) ** 0.5) if op.regions else 0)
