@@ -8,10 +8,12 @@ from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.kept_terms import with_kept_terms
 from layline.targets.cpu.kernels.scope import Scope
 from layline.targets.cpu.kernels.squares import Squares
+from layline.targets.cpu.kernels.windows import slide
 from layline.targets.cpu.llvm.builder import Index
-from layline.targets.cpu.llvm.types import constant
+from layline.targets.cpu.llvm.types import Value, constant
 from layline.targets.cpu.plans.access import Placed
-from layline.targets.cpu.plans.loops import lanes_for, loop_order, native_lanes
+from layline.targets.cpu.plans.loops import lanes_for, loop_order, native_lanes, window_for
+from layline.targets.cpu.plans.windows import Window
 from layline.transforms.compute.expressions import INDEX, Constant, Gather, Position, apply
 from layline.transforms.compute.formulas import Formula
 from layline.transforms.compute.indexing import Affine
@@ -36,12 +38,15 @@ class _Nest:
         self.placed, self.formula = placed, placed.formula
         self.schedule = schedule
         self.width = 1
+        self.window = window_for(placed, schedule)
         if (loop := schedule.vector_loop) is not None:
             waits = any(loop in self.formula.free_loops[fold] for fold in self.formula.folds)
             small = len(self.formula.expressions) < _SMALL_BODY
             self.width = lanes_for(placed, loop, 4 if waits else 2 if small else 1)
             if schedule.tile_loop is not None:
                 self.width = native_lanes(placed, self.formula.accesses)
+            if self.window:
+                self.width = lanes_for(placed, loop, 1)
         self.spans = {loop: self._span(loop) for loop in self.formula.loops}
 
     def _span(self, loop: int) -> tuple[Index, Index]:
@@ -50,6 +55,8 @@ class _Nest:
         if loop != self.schedule.parallel_loop:
             return 0, size
         unit = self.width if loop in (self.schedule.vector_loop, self.schedule.tile_loop) else 1
+        if self.window and loop == self.window.position:
+            unit = self.window.count
         start, stop = self.frame.share(b.ceildiv(size, unit))
         return b.min(b.mul(start, unit), size), b.min(b.mul(stop, unit), size)
 
@@ -58,6 +65,8 @@ class _Nest:
         vector_loop, tile_loop, _ = self.schedule
         if not loops:
             self.store(scope)
+        elif self.window and loops[0] == self.window.position:
+            self.windows(scope, self.window, loops[1:])
         elif loops[0] == tile_loop and vector_loop is not None:
             Squares(scope, vector_loop, loops[0], self.store).emit(self.spans)
         elif loops[0] == vector_loop:
@@ -69,6 +78,28 @@ class _Nest:
         else:
             with self.b.loop(*self.spans[loops[0]]) as trip:
                 self.enter(scope.inside({loops[0]: trip.index}), loops[1:])
+
+    def windows(self, scope: Scope, window: Window, loops: Sequence[int]) -> None:
+        """Blocks of positions, with at most the vector loop inside them."""
+        b, (start, stop) = self.b, self.spans[window.position]
+
+        def block(first: Index, count: int) -> None:
+            def results(inner: Scope, _: list[Value]) -> None:
+                for result in slide(inner, window, first, count):
+                    self.store(result)
+
+            if not loops:
+                return results(scope, [])
+            left, right = self.spans[loops[0]]
+            scope.sweep(loops[0], (left, b.sub(right, left)), self.width, results)
+
+        size = self.formula.static_extent(window.position)
+        boundary = b.sub(stop, b.urem(b.sub(stop, start), window.count))
+        with b.loop(start, boundary, window.count) as trip:
+            block(trip.index, window.count)
+        if rest := 1 if size is None else size % window.count:
+            with b.loop(boundary, stop, rest) as trip:
+                block(trip.index, rest)
 
     def scan(self, scope: Scope, loop: int, previous: Gather) -> None:
         """The total stays in a register. The first trip does not use it."""

@@ -10,6 +10,7 @@ from layline.targets.cpu.dialect import LoopSchedule
 from layline.targets.cpu.llvm.strided import SHUFFLED_STRIDES
 from layline.targets.cpu.machine import Machine
 from layline.targets.cpu.plans.access import Placed, bandwidth
+from layline.targets.cpu.plans.windows import Window, window_of
 from layline.transforms.compute.expressions import (
     Apply,
     Captured,
@@ -138,6 +139,8 @@ def loop_order(placed: Placed, schedule: LoopSchedule) -> list[int]:
         return loops + inner
     rows = row_loops(formula)
     loops = placed.by_distance(formula.stores[0], loops) + inner
+    if window := window_for(placed, schedule):
+        return sorted(loops, key=lambda loop: (loop in inner, loop == window.position))
     if (vector_loop := schedule.vector_loop) is not None and schedule.tile_loop is None:
         # Rows that lanes fold apart stay in L1 for the loops that read them again.
         for term in _terms_apart(placed, vector_loop).values():
@@ -145,6 +148,13 @@ def loop_order(placed: Placed, schedule: LoopSchedule) -> list[int]:
             moving = frozenset[int]().union(*(each for each in reads if vector_loop in each))
             loops.sort(key=lambda loop: loop not in moving)
     return loops if schedule.tile_loop is not None else sorted(loops, key=lambda n: n not in rows)
+
+
+def window_for(placed: Placed, schedule: LoopSchedule) -> Window | None:
+    """Its taps may be taken in any order, so the fold must allow that."""
+    window = window_of(placed, schedule.vector_loop) if schedule.tile_loop is None else None
+    combiner = window and window.fold.combiner()
+    return window if combiner and combiner[0] in IDENTITIES else None
 
 
 def _terms_apart(placed: Placed, vector_loop: int) -> dict[int, Expr]:
@@ -206,7 +216,8 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
     }
     order = loop_order(placed, LoopSchedule(vector_loop, tile_loop, None))
     enclosing = {loop: (formula.free_loops[f], f.loops) for f in formula.folds for loop in f.loops}
-    apart = {} if vector_loop is None else _terms_apart(placed, vector_loop)
+    window = window_for(placed, LoopSchedule(vector_loop, tile_loop, None))
+    apart = {} if vector_loop is None or window else _terms_apart(placed, vector_loop)
     spread |= apart.keys()
     staged = []
     if vector_loop is not None and tile_loop is not None:
@@ -231,6 +242,10 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
         return total
 
     def work(item: Expr | Store, loops: frozenset[int]) -> float:
+        if window and (item is window.fold or window.tap in loops):
+            return runs(loops | {window.position}) * _window_cycles(
+                placed, window, item, vector_loop
+            )
         if not loops.isdisjoint(apart):  # Loads and arithmetic overlap in so many chains.
             return runs(loops) * _apart_cycles(item) * (native if vector_loop in loops else 1)
         if isinstance(item, Fold) and not apart.keys().isdisjoint(item.loops):
@@ -253,6 +268,16 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
         + sum(work(store, everything) for store in formula.stores)
         + runs(frozenset(order[:-1])) * _LOOP_CYCLES
     )
+
+
+def _window_cycles(placed: Placed, window: Window, item: Expr | Store, loop: int | None) -> float:
+    """For one tap of one vector of results. A product and its sum are one instruction."""
+    if isinstance(item, Read):
+        loads = len(window.uses(window.count)) / window.taps if item is window.read else 1
+        loop = loop if loop in placed.formula.free_loops[item] else None
+        lanes = native_lanes(placed, placed.formula.accesses)
+        return access_cycles(placed, item, loop, lanes) * loads / window.count
+    return 0.75 * operation_cycles(item) if isinstance(item, Apply) else 0.0
 
 
 def _apart_cycles(item: Expr | Store) -> float:

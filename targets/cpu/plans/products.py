@@ -198,9 +198,11 @@ class Product:
         casts = rows * len(self.broadcast.casts) + vectors * len(self.vector.casts)
         if self.widens_rows:
             casts = 4 * rows / self.lanes + vectors * len(self.vector.casts)
+        # Most loads from a window that slides along the lanes straddle two cache lines.
+        slides = any(self.column in i.loops and len(i.loops) > 1 for i in self.vector.read.indices)
         return max(
             (rows * vectors + casts * (self.pair_loop is None)) / machine.fma_units,
-            (rows + vectors) / _LOADS_PER_CYCLE,
+            (rows + vectors * (1 + slides)) / _LOADS_PER_CYCLE,
             _chain_cycles(rows * vectors),
             loaded / bandwidth,
         ) * (1 + 0.02 / rows + 0.05 / vectors)  # Loads are not quite free; broadcasts least so.

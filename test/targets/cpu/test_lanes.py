@@ -103,3 +103,20 @@ def test_a_softmax_keeps_its_terms_without_losing_an_input(axis):
     for size in SIZES:
         a = softmax(x := numbers(size, 37))
         assert_close(model(x), (softmax(softmax(a)) + softmax(a), a))
+
+
+@pytest.mark.parametrize(("length", "stride", "taps"), [("?", 1, 3), ("?", 2, 5), (19, 1, 7)])
+def test_a_window_slides_over_blocks_of_results(length, stride, taps):
+    maps = [f"d0 * {stride} + d2, d1", "d2, d1", "d0, d1"]
+    types = ["tensor<?x?xf32>", f"tensor<{taps}x?xf32>"]
+    body = "%p = arith.mulf %x0, %x1 : f32 %y = arith.addf %x2, %p : f32"
+    model = layline.compile(
+        generic(maps, "ppr", types, f"tensor<{length}x?xf32>", body),
+        shapes={0: (4000, 64), 1: (taps, 64), 2: (1000 if length == "?" else length, 64)},
+        threads=3,
+    )
+    for size in SIZES if length == "?" else [length]:
+        for channels in SIZES:
+            x, w = numbers((size - 1) * stride + taps, channels), numbers(taps, channels)
+            y = numbers(size, channels)
+            assert_close(model(x, w, y), y + sum(x[n::stride][:size] * w[n] for n in range(taps)))
