@@ -99,6 +99,18 @@ def test_family_matches_eager_at_other_sizes(family):
         assert_matches(model, module, inputs(*sizes))
 
 
+def test_attention_over_pixels_is_recognised():
+    class Pixels(torch.nn.Module):
+        def forward(self, x):
+            tokens = x.tanh().flatten(1, 2)
+            return (tokens @ tokens.mT).softmax(-1) @ tokens, tokens.softmax(1)
+
+    x = torch.randn(2, 3, 5, 8)
+    model = layline.compile(Pixels(), example_inputs=x, dynamic=False)
+    assert any(op.name == "cpu.attention" for op in model.module.walk())
+    assert_matches(model, Pixels(), {"x": x})
+
+
 def test_backend_compiles_a_transformer():
     module = seeded(FAMILIES["bert"][0])
     model = torch.compile(module, backend="layline", dynamic=True)

@@ -69,7 +69,7 @@ def _ignores_init(nest: Nest, output: int) -> bool:
 
 
 def _passed_axes(op: Operation, shapes: Shapes) -> list[bool] | None:
-    """For each dimension, whether the op leaves it alone. None for other kinds of op."""
+    """For each dimension, whether the op lets it be split. None for other kinds of op."""
     if isinstance(op, tensor.PadOp) and slices.is_simple_pad(op):
         return [amounts == (0, 0) for amounts in zip(*slices.pad_amounts(op), strict=True)]
     if isinstance(op, tensor.InsertSliceOp):
@@ -80,7 +80,10 @@ def _passed_axes(op: Operation, shapes: Shapes) -> list[bool] | None:
     if isinstance(op, nn.ScanOp):
         return [axis != op.axis.value.data for axis in range(len(shapes.of(op.input)))]
     if isinstance(op, nn.RowOp):
-        return [axis not in op.row_axes for axis in range(len(shapes.of(op.input)))]
+        # Attention is recognised only if its softmax splits the keys as its products do.
+        splits_rows = isinstance(op, nn.SoftmaxOp)
+        sizes = enumerate(shapes.of(op.input))
+        return [axis not in op.row_axes or (splits_rows and size != 1) for axis, size in sizes]
     return None
 
 
@@ -284,7 +287,7 @@ class _Rebuilder(Reshaper):
             new = nn.ScanOp(source, axis, op.body.clone())
         elif isinstance(op, nn.RowOp):
             ranks = [len(parts) if passed[axis] else 1 for axis, parts in enumerate(factors)]
-            axes = [sum(ranks[:axis]) for axis in op.row_axes]
+            axes = [sum(ranks[:axis]) + n for axis in op.row_axes for n in range(ranks[axis])]
             properties = op.properties | {"axes": DenseArrayBase.from_list(i64, axes)}
             new = op.create(operands=[source], result_types=[source.type], properties=properties)
         else:

@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 from layline.transforms.compute.dead_code import remove_dead_ops
 from layline.transforms.compute.extents import remembering_extents
 from layline.transforms.functions import open_functions
+from layline.transforms.merge_dims.attention import merge_attention_loops
 from layline.transforms.merge_dims.merging import merge_dimensions
 from layline.transforms.simplify_shapes.rewriting import simplify_shapes
 
@@ -23,5 +24,7 @@ class MergeDimsPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in open_functions(op):
             block = function.body.block
-            merge_dimensions(block, *simplify_shapes(block))
+            shapes, emitter = simplify_shapes(block)
+            merge_attention_loops(block, shapes, emitter)
+            merge_dimensions(block, shapes, emitter)
             remove_dead_ops(block)

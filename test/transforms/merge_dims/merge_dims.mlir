@@ -60,3 +60,19 @@ func.func @inverse_views_cancel(%x: tensor<6xf32>) -> tensor<6xf32> {
   %b = tensor.collapse_shape %a [[0, 1]] : tensor<2x3xf32> into tensor<6xf32>
   return %b : tensor<6xf32>
 }
+
+// The bias tells the two loops over queries apart, so only those over keys merge.
+// CHECK-LABEL: @attention_over_pixels
+// CHECK:       nn.attention
+// CHECK:       tensor<2x3x8xf32>, tensor<20x8xf32>, tensor<20x8xf32> -> tensor<2x3x8xf32>
+func.func @attention_over_pixels(%q: tensor<2x3x8xf32>, %k: tensor<4x5x8xf32>, %b: tensor<3x4x5xf32>) -> tensor<2x3x8xf32> {
+  %o = nn.attention %q, %k, %k extras(%b : tensor<3x4x5xf32>) maps [
+      affine_map<(y, x, i, j, d, e) -> (y, x, d)>, affine_map<(y, x, i, j, d, e) -> (i, j, d)>,
+      affine_map<(y, x, i, j, d, e) -> (i, j, e)>, affine_map<(y, x, i, j, d, e) -> (x, i, j)>,
+      affine_map<(y, x, i, j, d, e) -> (y, x, e)>] {
+  ^bb0(%score: f32, %bias: f32):
+    %biased = arith.addf %score, %bias : f32
+    nn.yield %biased : f32
+  } : tensor<2x3x8xf32>, tensor<4x5x8xf32>, tensor<4x5x8xf32> -> tensor<2x3x8xf32>
+  return %o : tensor<2x3x8xf32>
+}
