@@ -7,6 +7,7 @@ becomes an input instead. What the graph writes to is returned as a result, and 
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ from layline.parser.pytorch.mutation import storage_of
 from layline.parser.pytorch.sizes import expression_of
 from layline.pytorch.aliases import Aliases, fake_of, inverse, memory_order, overlap
 from layline.pytorch.model import NO_GRADIENTS
-from layline.pytorch.weights import version_of
+from layline.pytorch.weights import versions_of
 
 OPTIONS = (
     "target",
@@ -51,7 +52,7 @@ def backend(
 
 class _Compiled(NamedTuple):
     model: api.Model
-    versions: list[tuple[int, int]]
+    versions: list[int]
     storages: list[torch.UntypedStorage]
     """While these live, no other weights can take their addresses."""
 
@@ -111,7 +112,7 @@ class _Graph:
                 self._numbers.append(place)
 
     def __call__(self, *arguments: Any) -> Any:
-        weights = [arguments[place] for place in self._weights]
+        weights = list(map(arguments.__getitem__, self._weights))
         inputs = {place: arguments[place] for place in self._tensors}
         for place, order in self._orders.items():
             inputs[place] = inputs[place].permute(order)
@@ -123,7 +124,7 @@ class _Graph:
             else:
                 constants[place] = number.item() if isinstance(number, torch.Tensor) else number
         key = *map(id, weights), repr(constants)
-        versions = list(map(version_of, weights))
+        versions = versions_of(weights)
         compiled = self._compiled.get(key)
         if compiled is None or compiled.versions != versions:
             if compiled and (changed := self._changed_buffers(arguments, compiled, versions)):
@@ -149,11 +150,9 @@ class _Graph:
         self, arguments: Sequence[Any], compiled: _Compiled, versions: Sequence[Any]
     ) -> list[int]:
         """Such as a cache that another graph fills, which would change before every call."""
-        return [
-            place
-            for place, old, new in zip(self._weights, compiled.versions, versions, strict=True)
-            if old != new and not isinstance(arguments[place], torch.nn.Parameter)
-        ]
+        entries = zip(cycle(self._weights), compiled.versions, versions)
+        changed = sorted({place for place, old, new in entries if old != new})
+        return [place for place in changed if not isinstance(arguments[place], torch.nn.Parameter)]
 
     def _call_with_inputs(self, places: Sequence[int], arguments: Sequence[Any]) -> Any:
         """Starts again, and no longer takes these arguments for constants."""

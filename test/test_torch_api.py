@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -337,6 +338,11 @@ def test_what_cannot_be_compiled_is_refused_at_its_line(forward, message, capsys
         compiled(module_of(forward), torch.randn(2, 4))
     assert caught.value.location[:2] == (__file__, forward.__code__.co_firstlineno)
     assert not capsys.readouterr().err
+
+
+def test_a_result_of_an_unknown_class_is_refused():
+    with pytest.raises(LaylineError, match="returns a SimpleNamespace"):
+        compiled(module_of(lambda self, x: SimpleNamespace(y=x)), torch.zeros(2))
 
 
 def test_mistakes_in_options_are_named():

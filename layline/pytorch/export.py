@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, cast
 
 import sympy
@@ -22,7 +23,7 @@ from layline.dialects.diagnostics import error_at
 from layline.errors import LaylineError
 from layline.parser.pytorch import guards
 from layline.parser.pytorch.locations import LineRecorder, Locations
-from layline.parser.pytorch.sizes import Size, expression_of
+from layline.parser.pytorch.sizes import SYMBOLIC, Size, expression_of
 from layline.pytorch.inputs import Inputs
 from layline.pytorch.probes import Probe, all_hold
 
@@ -30,6 +31,7 @@ Dynamic = bool | Mapping[int | str, Sequence[int]] | None
 Axes = list[set[int]]
 """Some axes of each input tensor."""
 
+_OUTPUT_TYPES = (torch.Tensor, *SYMBOLIC, int, float, str, NoneType)
 _IMAGE_LAYERS = (
     torch.nn.Conv2d,
     torch.nn.Conv3d,
@@ -148,6 +150,12 @@ class _Flat(torch.nn.Module):
                 outputs, spec = pytree.tree_flatten(self.module(*args, **kwargs))
         except GuardOnDataDependentSymNode as error:  # Export would print the whole graph.
             raise _export_error(error) from error
+        for kind in map(type, outputs):
+            if not issubclass(kind, _OUTPUT_TYPES):
+                raise LaylineError(
+                    f"the model returns a {kind.__name__}, which PyTorch cannot take apart; return "
+                    "tensors, or see torch.export.register_dataclass"
+                )
         self.record_spec(spec)
         return outputs
 

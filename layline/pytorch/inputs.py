@@ -126,10 +126,10 @@ class Inputs:
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call."""
-        named = self._named(args, kwargs)
-        if named.keys() != set(self.keys):
-            named = {key: x for key, x in named.items() if x is not None or key in self.keys}
-        if named.keys() != set(self.keys):
+        named, keys = self._named(args, kwargs), set(self.keys)
+        if named.keys() != keys:
+            named = {key: x for key, x in named.items() if x is not None or key in keys}
+        if named.keys() != keys:
             raise LaylineError(
                 f"the model was compiled to take ({', '.join(self.keys)}), "
                 f"but got ({', '.join(named)})"
@@ -137,7 +137,9 @@ class Inputs:
         if self.names == self.keys:
             return [named[key] for key in self.keys]
         try:
-            leaves = self._spec.flatten_up_to({key: named[key] for key in self.keys})
+            leaves = [named[key] for key in self.keys]
+            if self.leaf_names != self.keys:
+                leaves = self._spec.flatten_up_to(dict(zip(self.keys, leaves, strict=True)))
         except ValueError as error:
             raise LaylineError(f"the arguments are not nested like the example: {error}") from None
         for place, (given, known) in enumerate(zip(leaves, self._leaves, strict=True)):
@@ -148,6 +150,8 @@ class Inputs:
         return [leaves[place] for place in self._places]
 
     def _named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if not args:
+            return dict(kwargs)
         extra = (f"arg{n}" for n in range(len(self._parameters), len(args)))
         named = dict(zip((*self._parameters, *extra), args, strict=False))
         if twice := named.keys() & kwargs.keys():

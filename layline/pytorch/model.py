@@ -1,12 +1,13 @@
 """A PyTorch model on its way through `layline.compile`: imported first, given tensors last."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import TreeSpec
+from torch.utils._pytree import SUPPORTED_NODES, TreeSpec
 
 from layline.arguments import Arg, ShapeSource, WeightSource
 from layline.dialects.tensor_types import shape_of
@@ -213,22 +214,30 @@ def _assembler(outputs: Sequence[Any], spec: TreeSpec) -> Callable[[Any], Any]:
             return lambda array: tensor_of(array, kind)
         return torch.from_numpy if isinstance(kind, torch.dtype) else kind
 
-    computed = [
-        (place, converter(kind))
-        for place, kind in enumerate(outputs)
-        if isinstance(kind, torch.dtype | type)
-    ]
-    if spec.is_leaf() and computed:
-        convert = computed[0][1]
+    def builder(node: TreeSpec) -> Callable[[Sequence[Any]], Any]:
+        """Walks the structure once. `TreeSpec.unflatten` would take longer than a small model."""
+        if not node.is_leaf():
+            parts, context = list(map(builder, node.children())), node.context
+            unflatten = SUPPORTED_NODES[node.type].unflatten_fn
+            return lambda results: unflatten([part(results) for part in parts], context)
+        if not _is_computed(kind := next(leaves)):
+            return lambda _: kind
+        convert, number = converter(kind), next(numbers)
+        return lambda results: convert(results[number])
+
+    count, leaves, numbers = sum(map(_is_computed, outputs)), iter(outputs), itertools.count()
+    if spec.is_leaf() and count:
+        convert = converter(outputs[0])
         return lambda result: None if result is None else convert(result)
+    build = builder(spec)
 
     def assemble(results: Any) -> Any:
-        if results is None and computed:  # A simulator that only counts cycles.
+        if results is None and count:  # A simulator that only counts cycles.
             return None
-        leaves = list(outputs)
-        results = [results] if len(computed) == 1 else results or ()
-        for (place, convert), result in zip(computed, results, strict=True):
-            leaves[place] = convert(result)
-        return spec.unflatten(leaves)
+        return build([results] if count == 1 else results)
 
     return assemble
+
+
+def _is_computed(output: Any) -> bool:
+    return isinstance(output, torch.dtype | type)

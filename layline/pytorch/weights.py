@@ -2,7 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,20 @@ from layline.errors import LaylineError
 from layline.parser.pytorch.arrays import array_dtype, array_of
 
 
-def version_of(tensor: torch.Tensor) -> tuple[int, int]:
-    """Changes with every write that PyTorch notices. It counts none under inference_mode."""
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """The addresses, then the counts of writes. PyTorch counts none under inference_mode.
+
+    `torch.compile` asks about every weight in every call, so the usual case has no Python loop.
+    """
+    addresses = list(map(torch.Tensor.data_ptr, tensors))
+    try:
+        return [*addresses, *map(attrgetter("_version"), tensors)]
+    except RuntimeError:
+        return [*addresses, *(0 if x.is_inference() else x._version for x in tensors)]
+
+
+def version_of(tensor: torch.Tensor) -> list[int]:
+    return versions_of([tensor])
 
 
 class ModuleWeights:
