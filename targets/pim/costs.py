@@ -14,12 +14,12 @@ from layline.dialects.weights import constant_of
 from layline.targets.pim.drafts import supports
 from layline.targets.pim.estimates import Task
 from layline.targets.pim.host import host_cost, predict_transfer
-from layline.targets.pim.host_ops import HostOps, is_same_place
+from layline.targets.pim.host_ops import HostOps, is_same_place, is_state
 from layline.targets.pim.machine import LANES, Machine
 from layline.targets.pim.matching import SEGMENTED, SizedMatch, match, spread_later
 from layline.targets.pim.tiling import OUTPUTS, Footprint, Plan, ceil_div
 from layline.targets.pim.tuner import cycles_of, predict, rank, tune
-from layline.targets.pim.updates import Update, is_state, update_of
+from layline.targets.pim.updates import Update, update_of
 from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.compute.kernels import tied_inits
 from layline.transforms.target.layout_costs import Candidate, Domains, LayoutCosts, Offer

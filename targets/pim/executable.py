@@ -30,7 +30,7 @@ from layline.targets.pim.host import (
     time_transfer,
     transfer_stream,
 )
-from layline.targets.pim.host_ops import CallSizes, HostOps, is_view, viewed
+from layline.targets.pim.host_ops import CallSizes, HostOps, is_state, is_view, viewed
 from layline.targets.pim.kinds import kind_of
 from layline.targets.pim.launches import Launch
 from layline.targets.pim.loops import build_program
@@ -40,7 +40,7 @@ from layline.targets.pim.passes import match_of, static_kind
 from layline.targets.pim.tiling import Footprint, Plan
 from layline.targets.pim.traces import write_streams
 from layline.targets.pim.tuner import predict, predict_masked, predicted_best
-from layline.targets.pim.updates import Update, is_state, update_of
+from layline.targets.pim.updates import Update, update_of
 from layline.transforms.arguments.stored_arguments import state_results
 from layline.transforms.compute.kernels import outside_values
 from layline.transforms.evaluator import Frame

@@ -21,10 +21,10 @@ from layline.dialects.weights import constant_of
 from layline.targets.pim.estimates import SOFTMAX_FLOPS
 from layline.targets.pim.host import Cost, host_cost
 from layline.targets.pim.machine import Machine
-from layline.targets.pim.updates import is_state
+from layline.transforms.arguments.stored_arguments import STATE, argument_attributes
 from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.compute.extents import Dim, Extent
-from layline.transforms.compute.kernels import outside_values
+from layline.transforms.compute.kernels import outside_values, updated_operand
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.scatters import scatter_of
 from layline.transforms.evaluator import evaluate_op
@@ -50,6 +50,18 @@ def viewed(value: SSAValue) -> SSAValue:
     while is_view(value.owner):
         value = value.owner.operands[0]
     return value
+
+
+def is_state(value: SSAValue) -> bool:
+    """Whether it is a state argument, or what views and partial updates have made of one."""
+    function = value.owner.parent_op()
+    if not isinstance(function, func.FuncOp) or not function.arg_attrs:
+        return False
+    while isinstance(value := viewed(value), OpResult):
+        if (older := updated_operand(value.op, value.index)) is None:
+            return False
+        value = older
+    return STATE in argument_attributes(function, function.args.index(value))
 
 
 def _is_returned(value: SSAValue) -> bool:

@@ -3,15 +3,13 @@
 from math import prod
 from typing import NamedTuple
 
-from xdsl.dialects.func import FuncOp
-from xdsl.ir import BlockArgument, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 
 from layline.dialects.layout import Layout
 from layline.dialects.pim import BANK, CHANNEL
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.targets.pim.machine import LANES
 from layline.targets.pim.tiling import Footprint, ceil_div
-from layline.transforms.arguments.stored_arguments import STATE, argument_attributes, versions_of
 from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.compute.formulas import Formula
 from layline.transforms.compute.inlining import COMPUTE_OPS, formulas_of
@@ -41,15 +39,6 @@ class Update(NamedTuple):
                 count, stride = min(count, ceil_div(count * stride, LANES)), stride * size
             counts[factor.place] *= count
         return Footprint(*counts.values())
-
-
-def is_state(value: SSAValue) -> bool:
-    """Whether it is a state argument, or what partial updates have made of one."""
-    function = value.owner.parent_op()
-    if not isinstance(function, FuncOp) or not function.arg_attrs:
-        return False
-    *_, first = versions_of(value)
-    return isinstance(first, BlockArgument) and STATE in argument_attributes(function, first.index)
 
 
 def update_of(op: Operation) -> Update | None:
