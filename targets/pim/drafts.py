@@ -93,7 +93,9 @@ def _families(task: Task, pruned: bool) -> Iterator[Family]:
         own = kernel.products[number]
         if pruned and any(map(_is_duplicate, own.sizes, channels, (n - 1 for n in channels))):
             return
-        for lanes in (OUTPUTS,) if is_elementwise else (DEPTH, OUTPUTS):
+        # A single output may have no dimension, and then no layout could put lanes along it.
+        roles = (DEPTH, OUTPUTS) if own.sizes[OUTPUTS] > 1 else (DEPTH,)
+        for lanes in (OUTPUTS,) if is_elementwise else roles:
             left = list(map(ceil_div, own.sizes, channels))
             left[lanes] = ceil_div(left[lanes], LANES)
             bursts, parts = ceil_div(own.sizes[lanes], LANES), channels[lanes]

@@ -113,7 +113,7 @@ class SizedMatch:
         for roles in self.roles:
             b, n, k = (self.count(loops[-1:]) for loops in roles)
             outer_b, outer_n, outer_k = (self.count(loops[:-1]) for loops in roles)
-            vectors = max(1, self.count(match.vector_loops))
+            vectors = prod(max(1, extents[loop]) for loop in match.vector_loops)
             is_sum = match.form == PRODUCT and match.vector is None
             products.append(Product((b, n, k), (outer_b, outer_n, outer_k), vectors, is_sum))
         has_bias = isinstance(match.op, nn.AttentionOp) and bool(match.op.extras)
