@@ -205,12 +205,12 @@ def _read_function(archive: Archive, threads: int | None, recompile: bool) -> tu
     manifest = archive.manifest
     with archive.reading_manifest():
         target, entry, native = manifest["target"], manifest["entry"], manifest["native"]
-        if not isinstance(target, str) or not isinstance(entry, str):
-            raise TypeError("the target and the entry must be names")
         options = _read_options(manifest["options"], threads)
         names = (f"weights/{number}" for number in range(manifest["weights"]))
         sizes = {name: archive.size(name) for name in names}
         state = [each["data"] for each in manifest["state"]]
+        if not all(isinstance(name, str) for name in (target, entry, *filter(None, state))):
+            raise TypeError("the target, the entry and the data of state must be names")
         usable = native if native and not recompile and saved.is_current(native) else None
     if usable and (cause := saved.why_not_here(usable)):
         advice = "note: pass recompile=True to generate code for this computer"
@@ -231,6 +231,7 @@ def _read_function(archive: Archive, threads: int | None, recompile: bool) -> tu
     else:
         module = _parse(archive.read(_MODULE), f"{archive.location}/{_MODULE}")
         module, back_end = _with_weights(module, weights), find_target(target)
+        entry = find_entry(module, entry).sym_name.data
         if native:
             options = replace(options, machine="host")
         if native or recompile or manifest.get("layline") != version("layline"):
@@ -254,7 +255,7 @@ def _restore_state(model: Model, members: Sequence[str | None], archive: Archive
     if len(members) != len(model.state):
         raise archive.damaged("its manifest and its IR disagree about state")
     for slot, name in zip(model.state.slots.values(), members, strict=True):
-        if name is not None:
+        if name:
             value = np.empty(slot.shape, slot.buffer.dtype)
             archive.read_into(name, value)
             slot.write(value)

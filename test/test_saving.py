@@ -159,7 +159,11 @@ def test_other_mistakes(path):
     model = layline.compile(LOOKUP)
     with pytest.raises(layline.LaylineError, match="cannot write"):
         model.save(path / "inside")
-    for change, message in [({"version": 99}, "upgrade Layline"), ({"state": 1}, "damaged")]:
+    for change, message in [
+        ({"version": 99}, "upgrade Layline"),
+        ({"state": 1}, "damaged"),
+        ({"entry": []}, "damaged"),
+    ]:
         model.save(path)
         edit_manifest(path, lambda manifest, change=change: manifest.update(change))
         with pytest.raises(layline.LaylineError, match=message):
