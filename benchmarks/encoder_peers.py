@@ -35,7 +35,7 @@ class Batch(NamedTuple):
     def real(self, padded: Any) -> torch.Tensor:
         return torch.as_tensor(padded)[self.mask.bool()]
 
-    def part(self, rows: Sequence[int]) -> "Batch":
+    def part(self, rows: Sequence[int]) -> Batch:
         longest = int(self.mask[rows].sum(1).max())
         return Batch(*(x[rows, :longest].contiguous() for x in self))
 

@@ -87,7 +87,7 @@ def compute_only(task: Task) -> list[Plan]:
     products, least, tied = task.kernel.products, float("inf"), []
     work_of = cache(lambda number, draft: work(products[number], draft))
     for plan in all_plans(task):
-        amount = sum(map(work_of, range(len(plan)), plan))
+        amount = sum(map(work_of, range(len(plan)), plan, strict=True))
         if amount < least and is_valid(task, plan):
             least, tied = amount, []
         if amount == least:

@@ -21,7 +21,7 @@ class UNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         widths = [64, 128, 256, 512, 1024]
-        self.down = nn.ModuleList(map(_double_convolution, [3, *widths], widths))
+        self.down = nn.ModuleList(map(_double_convolution, [3, *widths], widths, strict=False))
         self.up = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in widths[-2::-1])
         self.merge = nn.ModuleList(_double_convolution(2 * n, n) for n in widths[-2::-1])
         self.head = nn.Conv2d(64, 2, 1)

@@ -1,18 +1,15 @@
 """Shapes as plain sequences, in which `DYNAMIC_INDEX` stands for a size given at run time."""
 
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from xdsl.dialects.builtin import DYNAMIC_INDEX
-
-_T = TypeVar("_T")
 
 MAX_RANK = 64  # NumPy's limit.
 MAX_ELEMENTS = 1 << 56
 """With an empty dimension counted as 1. Sizes in bytes then fit in 64 bits, with room to spare."""
 
 
-def filled(static: Iterable[int], dynamic: Iterable[_T]) -> list[int | _T]:
+def filled[T](static: Iterable[int], dynamic: Iterable[T]) -> list[int | T]:
     """Replaces each dynamic entry by the next of `dynamic`, of which it takes no more."""
     given = iter(dynamic)
     return [next(given) if entry == DYNAMIC_INDEX else entry for entry in static]

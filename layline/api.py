@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 
 
 def compile(
-    model: "Source | Module | ExportedProgram",
+    model: Source | Module | ExportedProgram,
     *,
     target: str = "cpu",
     machine: PathLike | None = None,
@@ -63,7 +63,7 @@ def compile(
     resident: ArgList = (),
     state: StateSource = (),
     mask: Arg | None = None,
-    dynamic: "Dynamic" = None,
+    dynamic: Dynamic = None,
     save_mlir: PathLike | None = None,
 ) -> Model:
     """Compiles a path, IR or kernel text, xDSL module or PyTorch model, which is left as it was.

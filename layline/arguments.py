@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import UnionType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,7 +23,6 @@ ArgList = Arg | Iterable[Arg]
 WeightSource = Mapping[Any, Any] | str | os.PathLike[str]
 ShapeSource = Mapping[Any, Sequence[int]] | Iterable[str]
 
-_T = TypeVar("_T")
 
 KEPT_WEIGHT_BYTES = 16 << 20
 """Up to this total, a model's IR keeps its own copy of the weights."""
@@ -34,12 +33,12 @@ def check_kind(name: str, value: object, kind: type | UnionType, wanted: str) ->
         raise LaylineError(f"{name} must be {wanted}, not a {type(value).__name__}")
 
 
-def numbered(
-    signature: Signature, items: Iterable[tuple[Arg, _T]], file: Location | None = None
-) -> dict[int, _T]:
+def numbered[T](
+    signature: Signature, items: Iterable[tuple[Arg, T]], file: Location | None = None
+) -> dict[int, T]:
     """The items by argument number. `file` is where the keys came from."""
     count = len(signature.parameters)
-    result: dict[int, _T] = {}
+    result: dict[int, T] = {}
     for key, item in items:
         match = re.fullmatch(r"(?:%?arg)?([0-9]{1,9})", str(key).strip(), re.IGNORECASE)
         if match is None or int(match[1]) >= count:

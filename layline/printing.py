@@ -57,7 +57,7 @@ class _Printer(Printer):
     def print_ssa_value(self, value: SSAValue) -> str:
         # xDSL numbers repeated names, so it would print a second %a and a first %a_1 alike.
         if (hint := value.name_hint) and hint[-1].isdigit():
-            value.name_hint = re.sub(r"(_\d+)+$", "", hint) or None
+            value.name_hint = re.sub(r"(_\d+)+$", "", hint)
         return super().print_ssa_value(value)
 
     def print_attribute(self, attribute: Attribute) -> None:

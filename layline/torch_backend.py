@@ -202,7 +202,7 @@ def _run(model: api.Model, tensors: Sequence[Any], weights: Sequence[Any]) -> An
     return _WithoutBackward.apply(model, len(tensors), *tensors, *weights)
 
 
-def _forget(graph: "weakref.ref[_Graph]", key: Hashable) -> None:
+def _forget(graph: weakref.ref[_Graph], key: Hashable) -> None:
     if (living := graph()) is not None:
         living._compiled.pop(key, None)
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from xdsl.context import Context
 from xdsl.dialect_interfaces.op_asm import OpAsmDialectInterface
@@ -57,10 +57,8 @@ _PROPERTIES = re.compile(r"<\{[^{}\n]{0,2000}+\}>")
 _GROUPS = re.compile(r"\[[\[\]0-9, ]{0,200}\]")
 _LOCATION_ALIAS = re.compile(r"^[ \t]*(#[\w$.-]+)\s*=\s*(?=loc\b)", re.MULTILINE)
 
-T = TypeVar("T")
 
-
-def _unchecked(cls: type[T], **fields: object) -> T:
+def _unchecked[T](cls: type[T], **fields: object) -> T:
     """An attribute that is known to be valid. Checking would double the cost of an op."""
     attr = object.__new__(cls)
     attr.__dict__.update(fields)
@@ -70,7 +68,7 @@ def _unchecked(cls: type[T], **fields: object) -> T:
 class _Scope(dict[str, tuple[SSAValue, ...]]):
     """Spares xDSL its copy of all names at every region; the parser pops a region's own."""
 
-    def copy(self) -> "_Scope":
+    def copy(self) -> _Scope:
         return self
 
 
@@ -185,7 +183,7 @@ class MlirParser(Parser):
 
     # Types and attributes.
 
-    def _remembering(self, pattern: re.Pattern[str], parse: Callable[[], T]) -> T:
+    def _remembering[T](self, pattern: re.Pattern[str], parse: Callable[[], T]) -> T:
         """What `parse` reads here, looked up if the same text has been parsed before."""
         state = self._parser_state
         match = pattern.match(self._text, self.pos)

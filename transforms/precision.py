@@ -1,7 +1,5 @@
 """`layline-set-precision`: the number format in which products take their operands."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 from xdsl.builder import Builder

@@ -69,7 +69,8 @@ def _move_casts_below(op: Operation) -> bool:
     sources = [x.owner.source if isinstance(x.owner, tensor.CastOp) else x for x in op.operands]
     if any(min(shape_of(source), default=0) < 0 for source in sources):
         return False
-    op.operands, declared = sources, tensor_type(op.results[0])
+    op.set_operands(sources)
+    declared = tensor_type(op.results[0])
     shape = shape_of(sources[0])
     if isinstance(op, nn.AttentionOp):
         axes = map(op.source_of_result_axis, range(declared.get_num_dims()))

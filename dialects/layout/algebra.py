@@ -1,7 +1,5 @@
 """Layouts as plain values: where each element of a tensor sits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property

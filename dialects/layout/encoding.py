@@ -1,7 +1,5 @@
 """The tensor encoding that wraps a layout."""
 
-from __future__ import annotations
-
 import math
 
 from xdsl.dialects.builtin import NoneAttr, TensorType

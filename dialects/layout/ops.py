@@ -1,7 +1,5 @@
 """The ops that change or fix a tensor's layout."""
 
-from __future__ import annotations
-
 from xdsl.dialects.builtin import NoneAttr, TensorType
 from xdsl.ir import Attribute, SSAValue
 from xdsl.irdl import (

@@ -1,7 +1,5 @@
 """Arenas, the buffers placed in them, and the rules of a valid placement."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -150,7 +148,7 @@ class BufferOp(IRDLOperation):
     result = result_def(MemRefType)
 
     traits = traits_def(_AllocatesResult())
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    irdl_options = (AttrSizedOperandSegments(),)
     assembly_format = (
         "$arena `[` ($dynamic_offset^) : ($static_offset)? `]` (`sizes` `(` $sizes^ `)`)?"
         " attr-dict `:` type($arena) `to` type($result)"

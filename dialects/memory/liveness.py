@@ -4,8 +4,6 @@ Time is the position of an op in the text. A lifetime is one range of it, from a
 to its last, counting the uses of everything that may alias it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 

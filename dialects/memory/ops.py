@@ -1,7 +1,5 @@
 """Constants, views and kernel launches: the ops that bufferization leaves in a function."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import prod
 from typing import cast
@@ -153,7 +151,7 @@ class LaunchOp(IRDLOperation):
     sizes = var_operand_def(IndexType)
 
     traits = traits_def(MemoryReadEffect(), MemoryWriteEffect())
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    irdl_options = (AttrSizedOperandSegments(),)
     assembly_format = (
         "$kernel `(` ($inputs^ `:` type($inputs))? `)`"
         " (`outs` `(` $outputs^ `:` type($outputs) `)`)? (`sizes` `(` $sizes^ `)`)? attr-dict"

@@ -1,7 +1,5 @@
 """Memory spaces: their declaration in IR, and their description as plain data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import (

@@ -1,7 +1,5 @@
 """Attention as one op, in any order of dimensions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The terminator of the dialect's regions, and the op that groups others into one kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import TensorType

@@ -1,7 +1,5 @@
 """Ops that work along rows and keep their operand's shape."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import (

@@ -1,7 +1,5 @@
 """The system level of the `pim` dialect, and the base of the ops at the levels below it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Self
 

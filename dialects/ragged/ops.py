@@ -1,7 +1,5 @@
 """The loop over slices, and the tables that say where each slice is."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from xdsl.dialects.builtin import (

@@ -1,7 +1,5 @@
 """What a user asks of the passes that lower one `ragged.map`."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from xdsl.ir import Data, Operation

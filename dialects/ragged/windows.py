@@ -1,7 +1,5 @@
 """The ops that read and write one slice of ragged storage."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -62,7 +60,7 @@ class WindowOp(IRDLOperation):
     room = var_operand_def(IndexType)
     corner = var_operand_def(IndexType)
     layout = opt_prop_def(LayoutAttr)
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    irdl_options = (AttrSizedOperandSegments(),)
 
     @property
     def whole(self) -> SSAValue:

@@ -183,7 +183,7 @@ class PackOp(TilingOp):
     dest = operand_def(TensorType)
     padding_value = opt_operand_def()
     inner_tiles = var_operand_def(IndexType)
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    irdl_options = (AttrSizedOperandSegments(),)
 
 
 @irdl_op_definition
@@ -207,7 +207,7 @@ class ScanOp(IRDLOperation):
     dimension = prop_def(IntegerAttr)
     inclusive = prop_def(BoolAttr)
     body = region_def("single_block")
-    irdl_options = (AttrSizedOperandSegments(as_property=True),)
+    irdl_options = (AttrSizedOperandSegments(),)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:

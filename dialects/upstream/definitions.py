@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from xdsl.dialects.builtin import DenseArrayBase, ShapedType, TensorType, i32, i64
 from xdsl.ir import Attribute, Operation, Region, SSAValue
@@ -11,10 +11,10 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-OpT = TypeVar("OpT", bound=Operation)
 
-
-def define(name: str, family: type[OpT], stock: type | None = None, **fields: Any) -> type[OpT]:
+def define[OpT: Operation](
+    name: str, family: type[OpT], stock: type | None = None, **fields: Any
+) -> type[OpT]:
     """The op `name` of a family. It is also an instance of `stock`, xDSL's class for it."""
     title = "".join(word.title() for word in name.partition(".")[2].split("_")) + "Op"
     bases = (family,) if stock is None else (family, stock)
@@ -44,7 +44,7 @@ def _array_of(*sizes: int) -> Attribute:
     return DenseArrayBase.from_list(i32, sizes)
 
 
-def assemble(
+def assemble[OpT: Operation](
     cls: type[OpT],
     operands: Sequence[SSAValue],
     result_types: Sequence[Attribute],

@@ -103,11 +103,6 @@ def _check_slice(op: Operation, part: SSAValue, whole: SSAValue) -> None:
         require(False, f"sizes do not match {part.type}")
 
 
-def _check_indices(tensor: SSAValue, indices: Sequence[SSAValue]) -> None:
-    rank = len(shape_of(tensor))
-    require(len(indices) == rank, f"needs {rank} indices, not {len(indices)}")
-
-
 def _check_cast(op: stock.CastOp) -> None:
     """Ops that move elements may give their result any layout, but a cast moves none."""
     _same_elements(op.source, op.dest)
@@ -128,10 +123,8 @@ CHECKS: dict[str, Callable[[Any], None]] = {
     "tensor.collapse_shape": lambda op: _check_groups(op, op.result, op.src),
     "tensor.concat": lambda op: require(op.dim.value.data >= 0, "needs a dim that is not negative"),
     "tensor.empty": lambda op: _dynamic_sizes(shape_of(op.tensor), op.dynamic_sizes),
-    "tensor.extract": lambda op: _check_indices(op.tensor, op.indices),
     "tensor.extract_slice": lambda op: _check_slice(op, op.result, op.source),
     "tensor.from_elements": _check_from_elements,
-    "tensor.insert": lambda op: _check_indices(op.dest, op.indices),
     "tensor.insert_slice": lambda op: _check_slice(op, op.source, op.dest),
 }
 """Rules to apply after xDSL's own, by op name."""

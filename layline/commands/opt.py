@@ -155,7 +155,7 @@ class OptMain(xDSLOptMain):
                 start = time.process_time()
                 try:
                     stage.apply(self.ctx, prog)
-                except (LaylineError, ShrinkException):
+                except LaylineError, ShrinkException:
                     raise
                 except Exception as error:
                     # Other people's passes refuse input with all kinds of exception.

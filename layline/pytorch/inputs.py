@@ -79,7 +79,7 @@ class Inputs:
         names = signature.forward_arg_names if signature else None
         return cls(names or (), args, kwargs, list(map(is_variable, values)))
 
-    def for_calls(self, numbers: Sequence[int]) -> "Inputs":
+    def for_calls(self, numbers: Sequence[int]) -> Inputs:
         """The inputs of a model that takes only these tensors. It holds none of the example's."""
         left_out = {name for number, name in enumerate(self.names) if number not in numbers}
         tensors = [torch.empty(0) if n in numbers else None for n in range(len(self.names))]

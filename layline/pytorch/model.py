@@ -44,7 +44,7 @@ class Convention(NamedTuple):
     outputs: Sequence[Any]
     output_spec: TreeSpec
 
-    def apply(self, model: "Model") -> None:
+    def apply(self, model: Model) -> None:
         ports = [_Port(*port) for port in self.ports]
         model.__call__ = _caller(model.__call__, self.inputs, ports, self.outputs, self.output_spec)
         model.convention = self
@@ -123,7 +123,7 @@ class TorchModel:
         shapes = {number: shape for number, shape in shapes.items() if None not in shape}
         return shapes | {self.inputs.number_of(key): shape for key, shape in (given or {}).items()}
 
-    def adapt(self, model: "Model") -> None:
+    def adapt(self, model: Model) -> None:
         """Has the compiled model take and return what the module does."""
         self._weights.give_back()
         for number, (_, tensor) in self._state.items():
@@ -166,13 +166,13 @@ def _caller(
     to_numpy = torch.Tensor.numpy
 
     def checked(tensors: Sequence[Any]) -> list[Any]:
-        return list(map(_checked_array, ports, tensors))
+        return list(map(_checked_array, ports, tensors, strict=True))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         tensors = args if len(args) == count and not kwargs else inputs.tensors(args, kwargs)
         try:
             results = run(*(map(to_numpy, tensors) if is_plain else checked(tensors)))
-        except (TypeError, RuntimeError):  # Not a tensor, or one that NumPy cannot simply view.
+        except TypeError, RuntimeError:  # Not a tensor, or one that NumPy cannot simply view.
             results = run(*checked(tensors))
         except LaylineError:
             checked(tensors)  # Raises an error in the module's own terms, if there is one.

@@ -102,7 +102,7 @@ class Probe:
                 actual = program.graph_module(*operands)
         except Exception:
             return False
-        return len(actual) == len(expected) and all(map(_is_close, actual, expected))
+        return len(actual) == len(expected) and all(map(_is_close, actual, expected, strict=True))
 
     def _inputs(self, sizes: Mapping[Size, int]) -> list[torch.Tensor]:
         """The example's values, cut or repeated to `sizes`."""

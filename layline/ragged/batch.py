@@ -1,7 +1,5 @@
 """A batch of arrays of different sizes, stored end to end."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Lets a kernel take and return ragged values: `Ragged`, lists of arrays, and nested tensors."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -243,7 +241,7 @@ class RaggedCalls:
                     number, f"has {len(found)} slices, but {show(tensor.shape[0])} is {count}"
                 )
             wanted = sizes.slice_shapes(tensor) if found.ndim == 2 else sizes.rows(tensor)
-        except (KeyError, ValueError):
+        except KeyError, ValueError:
             raise self._error(
                 number, f"does not fit the other arguments; expected {tensor}"
             ) from None

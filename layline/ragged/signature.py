@@ -1,7 +1,5 @@
 """The declarations of a kernel's arguments, and the sizes that they imply."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

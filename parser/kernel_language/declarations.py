@@ -1,7 +1,5 @@
 """The types of a kernel's tensors, whose sizes are expressions."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

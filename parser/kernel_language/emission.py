@@ -1,7 +1,5 @@
 """Turns a checked kernel into a function: dense steps as they are, and ragged ones in maps."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -127,7 +125,7 @@ class _Level(Writer):
                 result = self.add(nn.SoftmaxOp(result, axes, zero_masked=True)).result
             elif step.kind:
                 result = self.add(_NORMS[step.kind](result, axes, step.epsilon)).result
-        result.name_hint = step.result.name or None
+        result.name_hint = step.result.name
         self.values[step.result] = result
 
 
@@ -288,7 +286,7 @@ class _Map(_Level):
         for number, each in enumerate(kept):
             self.location = each.node.location
             self.add(ragged.StoreOp(self.values[each], number, self._place(each)))
-            outer.values[each], op.results[number].name_hint = op.results[number], each.name or None
+            outer.values[each], op.results[number].name_hint = op.results[number], each.name
         if self.kernel.schedule != ragged.Schedule():
             op.attributes[ragged.SCHEDULE] = ragged.ScheduleAttr(self.kernel.schedule)
         outer.add(op)

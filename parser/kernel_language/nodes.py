@@ -1,7 +1,5 @@
 """The syntax tree."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Breaks statements into steps, each of which is one op."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

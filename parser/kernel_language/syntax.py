@@ -1,7 +1,5 @@
 """The grammar, and its errors."""
 
-from __future__ import annotations
-
 from functools import cache
 
 from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken

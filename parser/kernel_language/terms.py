@@ -1,7 +1,5 @@
 """Typed scalar expressions, and the rules that choose their types."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

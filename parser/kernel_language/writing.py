@@ -1,9 +1,6 @@
 """Writes scalar ops and generics into a block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from xdsl.dialects import arith, math, tensor
 from xdsl.dialects.builtin import (
@@ -30,7 +27,6 @@ INDEX = IndexType()
 
 Extent = int | SSAValue
 
-_Op = TypeVar("_Op", bound=Operation)
 _OPS = {op.name: op for dialect in (arith.Arith, math.Math) for op in dialect.operations}
 
 
@@ -46,7 +42,7 @@ class Writer:
     def __init__(self, block: Block, location: LocationAttr) -> None:
         self.block, self.location = block, location
 
-    def add(self, op: _Op) -> _Op:
+    def add[Op: Operation](self, op: Op) -> Op:
         op.location = self.location
         self.block.add_op(op)
         return op

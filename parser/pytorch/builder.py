@@ -1,7 +1,5 @@
 """Builds generics on tensors whose transposes and broadcasts exist only as indexing maps."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

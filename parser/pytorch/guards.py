@@ -126,7 +126,7 @@ def _saved_guards(program: ExportedProgram) -> Iterator[Size]:
             yield expression_of(
                 _evaluate(ast.parse(text, mode="eval").body, {"args": args} | inputs)
             )
-        except (LookupError, SyntaxError, TypeError):
+        except LookupError, SyntaxError, TypeError:
             raise LaylineError(f"cannot check the exported program's guard: {text}") from None
 
 

@@ -1,10 +1,7 @@
 """Scalar arithmetic with PyTorch's types, written with Python's operators."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 from xdsl.dialects import arith, cf, math
@@ -33,7 +30,6 @@ from layline.dialects.upstream.scalars import convert
 INDEX = IndexType()
 
 Number = bool | int | float
-_Op = TypeVar("_Op", bound=Operation)
 
 _ELEMENT_TYPES: dict[torch.dtype, AnyFloat | IntegerType] = {
     torch.bool: i1,
@@ -89,7 +85,7 @@ class Writer:
         self._root: Writer = outer._root if outer else self
         self._constants: dict[tuple[str, Attribute], SSAValue] = {}
 
-    def add(self, op: _Op) -> _Op:
+    def add[Op: Operation](self, op: Op) -> Op:
         op.location = self.location
         self.block.add_op(op)
         return op

@@ -9,16 +9,14 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from typing import Any
 
 _SYMBOL = "layline_allocation_search"
 _kernels: list[Callable[..., Any]] = []
 _engines: list[object] = []  # Machine code lives as long as its engine.
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Lets compiled code call `function`, which must neither allocate nor raise."""
     _kernels.append(function)
     return function

@@ -112,7 +112,7 @@ class Problem:
             b.size + math.lcm(b.alignment, bank_size or 1) + bank_size for b in self.buffers
         )
 
-    def subset(self, indices: Sequence[int]) -> "Problem":
+    def subset(self, indices: Sequence[int]) -> Problem:
         """The problem of placing only these buffers, numbered in this order."""
         number = {index: n for n, index in enumerate(indices)}
 

@@ -72,7 +72,7 @@ class Budget:
         if self.expired:
             raise Expired
 
-    def part(self, share: float, steps: float = inf) -> "Budget":
+    def part(self, share: float, steps: float = inf) -> Budget:
         """A share of what is left, and no more than `steps`."""
         clock = self.clock
         seconds = clock.seconds + share * (self.seconds - clock.seconds)

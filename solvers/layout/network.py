@@ -52,7 +52,7 @@ class Network(NamedTuple):
     def degrees(self) -> Array:
         return np.bincount(np.concatenate([self.heads, self.tails]), minlength=len(self.sizes))
 
-    def part(self, variables: Array, edges: Array) -> "Network":
+    def part(self, variables: Array, edges: Array) -> Network:
         """Only `variables`, numbered in that order, and `edges`, which must lie among them."""
         numbers = np.zeros(len(self.sizes), np.int64)
         numbers[variables] = np.arange(len(variables))
@@ -61,7 +61,7 @@ class Network(NamedTuple):
         heads, tails = numbers[self.heads[edges]], numbers[self.tails[edges]]
         return Network(sizes, unary, heads, tails, self.offsets[edges], self.pool)
 
-    def merge_parallel(self) -> "Network":
+    def merge_parallel(self) -> Network:
         """Sums edges that join the same two variables. Writes to the pool."""
         heads, tails = self.heads, self.tails
         keys = np.minimum(heads, tails) * len(self.sizes) + np.maximum(heads, tails)
@@ -78,7 +78,7 @@ class Network(NamedTuple):
         keep[extra] = False
         return self._replace(heads=heads[keep], tails=tails[keep], offsets=self.offsets[keep])
 
-    def merged(self) -> "Network":
+    def merged(self) -> Network:
         """Also folds loops into unary costs. Writes to both arrays of costs."""
         loops = self.heads == self.tails
         if not loops.any():
@@ -89,7 +89,7 @@ class Network(NamedTuple):
         np.add.at(self.unary, starts_of(self.sizes)[variables][loop] + value, self.pool[diagonal])
         return self.part(np.arange(len(self.sizes)), ~loops).merge_parallel()
 
-    def compacted(self) -> "Network":
+    def compacted(self) -> Network:
         """A copy whose pool holds its own edges, in order, and nothing else."""
         areas = self.areas()
         pool = gather(self.pool, self.offsets, areas, np.empty(areas.sum(), self.pool.dtype))
@@ -98,7 +98,7 @@ class Network(NamedTuple):
     def areas(self) -> Array:
         return self.sizes[self.heads] * self.sizes[self.tails]
 
-    def relabelled(self, sizes: Array, originals: Array) -> "Network":
+    def relabelled(self, sizes: Array, originals: Array) -> Network:
         """Gives each variable `sizes` values, which stand for the old ones in `originals`."""
         starts, heights, widths = starts_of(sizes), sizes[self.heads], sizes[self.tails]
         edge = np.arange(len(heights)).repeat(heights)
@@ -109,7 +109,7 @@ class Network(NamedTuple):
         offsets = starts_of(heights * widths)
         return Network(sizes, unary, self.heads, self.tails, offsets, self.pool[cells])
 
-    def restricted(self, keep: Array) -> tuple["Network", Callable[[Array], Array]]:
+    def restricted(self, keep: Array) -> tuple[Network, Callable[[Array], Array]]:
         """Only the values flagged in `keep`, at least one a variable; and the way back."""
         owners, originals = enumerated(self.sizes)
         sizes = np.bincount(owners[keep], minlength=len(self.sizes))

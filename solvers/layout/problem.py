@@ -104,10 +104,10 @@ class Problem:
             for row in matrix
         )
 
-    def with_operators(self, operators: Sequence[Operator]) -> "Problem":
+    def with_operators(self, operators: Sequence[Operator]) -> Problem:
         return Problem(self.domains, operators, self.tensors, self.matrices, self.usage_limit)
 
-    def with_limit(self, usage_limit: int | None) -> "Problem":
+    def with_limit(self, usage_limit: int | None) -> Problem:
         other = copy(self)
         other.usage_limit = usage_limit
         return other
@@ -167,7 +167,7 @@ class InfeasibleError(LaylineError):
         self.operators = tuple(operators)
 
     @classmethod
-    def among(cls, problem: Problem, operators: Sequence[int], cause: str) -> "InfeasibleError":
+    def among(cls, problem: Problem, operators: Sequence[int], cause: str) -> InfeasibleError:
         names = ", ".join(problem.operators[index].name for index in operators[:12])
         more = f" and {len(operators) - 12} more" if len(operators) > 12 else ""
         return cls(f"infeasible: {cause} {names}{more}", operators)

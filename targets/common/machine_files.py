@@ -25,7 +25,7 @@ class MachineFile:
         self._settings = self._parse(text)
 
     @classmethod
-    def find(cls, machine: str, folder: Path, also: Sequence[str] = ()) -> "MachineFile":
+    def find(cls, machine: str, folder: Path, also: Sequence[str] = ()) -> MachineFile:
         """Opens a machine of `folder` by name, or any file by path.
 
         `also` lists the names that the caller resolves itself, for the error message.

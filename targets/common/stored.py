@@ -46,7 +46,7 @@ class StoredArguments:
             parameter, layout = signature.parameters[number], self._layouts[number]
             try:
                 buffer = zeros(layout.physical_shape(parameter.shape), parameter.dtype)
-            except (MemoryError, ValueError):
+            except MemoryError, ValueError:
                 raise error_at(function.args[number], "not enough memory for this state") from None
             convert = replace(parameter, name="the state's new value").convert
             self._slots[number] = Slot(buffer, layout, parameter.shape, result, convert)

@@ -4,8 +4,6 @@ A kernel's body says what it computes, on tensors with layouts. Loops are number
 result's first dimension on. A schedule may change the speed, and never the result.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 

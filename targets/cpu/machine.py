@@ -114,7 +114,7 @@ def available_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         quota, period = map(int, _LINUX_QUOTA.read_text().split())
-    except (OSError, ValueError):  # No quota is written as "max".
+    except OSError, ValueError:  # No quota is written as "max".
         return cores or 1
     return min(cores or 1, -(-quota // period))
 
@@ -132,7 +132,7 @@ def _host_cache_sizes() -> dict[str, int]:
                 (folder / name).read_text().strip() for name in ("type", "level", "size")
             )
             kibibytes = int(size.removesuffix("K"))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             continue
         if kind != "Instruction" and level in ("1", "2", "3") and kibibytes:
             sizes[f"l{level}_bytes"] = kibibytes * 1024

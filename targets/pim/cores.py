@@ -216,7 +216,7 @@ def run_products(
 ) -> np.ndarray:
     """Vectors and results are indexed by the batch, the vector, and the depth or the output."""
     product = matrices[-1].tiling.product
-    batch, outputs, _ = map(int.__mul__, product.sizes, product.repeats)
+    batch, outputs, _ = map(int.__mul__, product.sizes, product.repeats, strict=True)
     results = np.zeros((batch, product.vectors, outputs))
     for group in program:
         state = _Group(matrices, group, vectors)

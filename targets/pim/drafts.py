@@ -91,12 +91,14 @@ def _families(task: Task, pruned: bool) -> Iterator[Family]:
 
     def drafts(number: int, channels: Split, cores: Iterable[Split]) -> Iterator[Draft]:
         own = kernel.products[number]
-        if pruned and any(map(_is_duplicate, own.sizes, channels, (n - 1 for n in channels))):
+        if pruned and any(
+            map(_is_duplicate, own.sizes, channels, (n - 1 for n in channels), strict=True)
+        ):
             return
         # A single output may have no dimension, and then no layout could put lanes along it.
         roles = (DEPTH, OUTPUTS) if own.sizes[OUTPUTS] > 1 else (DEPTH,)
         for lanes in (OUTPUTS,) if is_elementwise else roles:
-            left = list(map(ceil_div, own.sizes, channels))
+            left = list(map(ceil_div, own.sizes, channels, strict=True))
             left[lanes] = ceil_div(left[lanes], LANES)
             bursts, parts = ceil_div(own.sizes[lanes], LANES), channels[lanes]
             # The host reads AttAcc's outputs packed, so more channels shorten the merge.
@@ -144,7 +146,7 @@ def _burdens(task: Task, tilings: Tilings) -> tuple[float, ...]:
         return moving, merging, *_traffic(tilings[0])
     # More channels always leave the host more to merge, so that counts only net of MACs saved.
     in_turn = moving + merging + sum(t.work for t in tilings) * task.machine.mac_cycles
-    return in_turn, *map(add, *map(_traffic, tilings))
+    return in_turn, *map(add, *map(_traffic, tilings), strict=True)
 
 
 @lru_cache(maxsize=4096)
@@ -167,7 +169,7 @@ def _undominated(task: Task, plans: Iterable[Worked], most_work: Limit) -> Itera
         burdened = ((_burdens(task, each), each) for _, each in equals if fits(task, each))
         for burdens, tilings in sorted(burdened, key=itemgetter(0)):
             own = (amount, *burdens)
-            better = (other for other in kept if all(map(le, other, own)))
+            better = (other for other in kept if all(map(le, other, own, strict=True)))
             if own not in kept and len(list(islice(better, rivals))) == rivals:
                 continue
             loops = tuple(n for t in tilings for n in t.shares if task.machine.kind == ATTACC)

@@ -1,7 +1,5 @@
 """The analytic host, and its rearrangement of tensors between its own order and the cores'."""
 
-from __future__ import annotations
-
 from functools import cache, lru_cache
 from typing import NamedTuple
 

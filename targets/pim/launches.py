@@ -98,7 +98,9 @@ class Launch:
             vectors = self._arranged(self._frame.values[vector.value], access, depth)
             arrays[0], factors = self._levelled(arrays[0])
             vectors = vectors.astype(np.float64) * factors
-        matrices = list(map(Matrix, kind.tilings, arrays, (layout.pack for layout in layouts)))
+        matrices = list(
+            map(Matrix, kind.tilings, arrays, (layout.pack for layout in layouts), strict=True)
+        )
         if isinstance(self._op, GenericOp):
             init = self._frame.values[self._op.outputs[0]]
             sums = self._placed(run_products(program, matrices, vectors), init.shape)

@@ -158,7 +158,7 @@ def build_program(
     width = prod(first.draft.channels) // len(starts)
     groups: dict[tuple[range, ...], list[int]] = {}
     for number, bounds in enumerate(zip(starts, stops, strict=True)):
-        key = tuple(map(range, *(each.ravel().tolist() for each in bounds)))
+        key = tuple(map(range, *(each.ravel().tolist() for each in bounds), strict=True))
         groups.setdefault(key, []).extend(range(number * width, (number + 1) * width))
     return tuple(
         Group(tuple(groups[key]), tuple(map(_named, _steps(kernel, tilings, key))))

@@ -1,7 +1,5 @@
 """Recognises the ops that cores can run, and relates their loops to the matrices' dimensions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -268,7 +266,7 @@ def _attention(op: nn.AttentionOp) -> Match | None:
         maps = [indices_of(attribute.data) for attribute in op.indexing_maps]
     except ValueError:
         return None
-    query, key, value = map(Operand, op.operands[:3], maps)
+    query, key, value = map(Operand, op.operands[:3], maps[:3], strict=True)
     outer, keys, depth, columns = map(tuple, op.loops())
     batch = tuple(loop for loop in outer if loop in loops_in(key.indices))
     if not (_is_matrix(*key) and _is_matrix(*value) and _is_affine_in_score(op)):

@@ -4,8 +4,6 @@ Every kernel is stated as products `result[b, m, n] = sum(k) vector[b, m, k] * m
 The three roles are the matrix's: batch (b), outputs (n) and depth (k).
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from math import lcm, prod

@@ -51,7 +51,9 @@ def rank(task: Task) -> tuple[Choice, ...]:
         options.append(tilings)
         best = min(best, estimates.predict(task, tilings))
     plans = (tuple(tiling.draft for tiling in tilings) for tilings in options)
-    choices = sorted(map(Choice, predict(task, options), plans), key=lambda choice: choice.cycles)
+    choices = sorted(
+        map(Choice, predict(task, options), plans, strict=True), key=lambda choice: choice.cycles
+    )
     return tuple(c for c in choices[:FINALISTS] if c.cycles <= choices[0].cycles * _MARGIN)
 
 

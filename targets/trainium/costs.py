@@ -1,7 +1,5 @@
 """Each op's candidate layouts, priced in cycles by the tiler that will lower them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache

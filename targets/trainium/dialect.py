@@ -3,8 +3,6 @@
 An on-chip memref lists the elements of one partition, and the buffer takes that room in all 128.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial

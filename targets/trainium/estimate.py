@@ -4,8 +4,6 @@ Each loop body is scheduled once, at mean tile sizes. Iterations then follow eac
 as the in-order engines, the shared ports and the number of rotating buffers allow.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """A lowered function as a callable, and a dynamic one that is lowered for each set of shapes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any

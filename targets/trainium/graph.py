@@ -1,7 +1,5 @@
 """Reads a function on tensors as a list of kernels, and the storage that each one touches."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import prod

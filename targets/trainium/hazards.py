@@ -1,7 +1,5 @@
 """Which earlier instructions an instruction must follow, because they touch the same addresses."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -78,7 +76,7 @@ class Hazards:
             owners = self._owners[buffer.space][history.cells]
             for other in (self._histories[n] for n in set(owners.tolist()) if n >= 0):
                 other.owns = False
-                history.touched = list(map(max, history.touched, other.touched))
+                history.touched = list(map(max, history.touched, other.touched, strict=True))
             history.written, owners[:] = list(history.touched), number
             history.owns, history.is_written = True, False
             self.arrivals.append(buffer)
@@ -94,12 +92,15 @@ class Hazards:
             if not tile.buffer.is_input:
                 buffer = values.get(tile.buffer, tile.buffer)
                 history = self._history(buffer)
-                needed, history.touched[engine] = list(map(max, needed, history.written)), now
+                needed, history.touched[engine] = (
+                    list(map(max, needed, history.written, strict=True)),
+                    now,
+                )
                 self.unwritten = self.unwritten if history.is_written else buffer
         own = needed[engine]
         for tile in op.results:
             history = self._history(values.get(tile.buffer, tile.buffer))
-            needed = list(map(max, needed, history.touched))
+            needed = list(map(max, needed, history.touched, strict=True))
             history.touched[engine] = history.written[engine] = now
             history.is_written = True
         needed[engine] = 0

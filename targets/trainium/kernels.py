@@ -1,7 +1,5 @@
 """Plans whole ops: the one source of both the solver's costs and the lowered instructions."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple

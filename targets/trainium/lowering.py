@@ -1,7 +1,5 @@
 """`layline-trainium-tile`: from tensors with layouts to loops of instructions with addresses."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass

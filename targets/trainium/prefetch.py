@@ -4,8 +4,6 @@ A kernel is priced with a few buffers for each stream of tiles. Where the queue 
 one kernel and hold up a later one, SBUF that is to spare gives those streams more buffers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple

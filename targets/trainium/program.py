@@ -1,7 +1,5 @@
 """Loops of instructions as plain data: what the tiler writes, and the dialect spells."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -56,7 +56,7 @@ def _lags(program: Program) -> dict[Instruction, dict[Instruction, int]]:
             if count > clock[other]:
                 lag = runs[producer] - run
                 lags[op][producer] = min(lag, lags[op].get(producer, lag))
-                clock = list(map(max, clock, known))
+                clock = list(map(max, clock, known, strict=True))
         runs[op] += 1
         clock[engine], clocks[engine] = hazards.counts[engine], clock
         streams[engine].append((place, op, runs[op], clock))

@@ -1,7 +1,5 @@
 """The text of an instruction: its steps, tiles, numbers and semaphores."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Writes a program as IR, and reads one back."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any

@@ -92,7 +92,7 @@ def test_dynamic_shapes_scalars_and_errors(system, tmp_path):
     ]
     errors = [line for line in printed.splitlines() if "error:" in line]
     assert len(errors) == len(expected)
-    assert all(map(re.match, expected, errors)), errors
+    assert all(map(re.match, expected, errors, strict=True)), errors
 
 
 @EVERYWHERE

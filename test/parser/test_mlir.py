@@ -139,7 +139,7 @@ def test_large_weights_are_saved_beside_the_text(tmp_path, monkeypatch, dtype):
     assert "dialect_resources" not in path.read_text()
     np.testing.assert_array_equal(constants(layline.parse(path))[0], array)
     printing.weights_path(path).write_text("not safetensors")
-    assert "cannot read weights" in error_of(path).message
+    assert "cannot read as .safetensors" in error_of(path).message
     printing.weights_path(path).unlink()
     with pytest.raises(layline.LaylineError, match=r"model.mlir:2:3: .*'weight_0' has no data"):
         constants(layline.parse(path))

@@ -1,7 +1,5 @@
 """Dimensions that are tied together, and split into factors wherever a reshape asks for it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from layline.transforms.simplify_shapes.polynomials import Shape, Size, bounds, exact_quotient

@@ -94,7 +94,7 @@ class _Lowering:
         )
         if (indices := self._affine(where, counters, loops, source)) is not None:
             return self._generate(op, loops, Read(source, indices))
-        computed = map(self._computed_index, counters, where.offsets, where.strides)
+        computed = map(self._computed_index, counters, where.offsets, where.strides, strict=True)
         return self._generate(op, loops, Gather(source, tuple(computed)))
 
     def _computed_index(

@@ -1,7 +1,5 @@
 """The ops of a function as layout assignment sees them: tensors, wishes and candidates."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import (
@@ -21,8 +21,6 @@ from layline.dialects.memory.ops import physical_shape
 from layline.dialects.memory.spaces import DEFAULT_SPACE, space_attribute
 from layline.dialects.weights import WeightAttr
 from layline.transforms.compute.index_builder import IndexBuilder, Size
-
-_Op = TypeVar("_Op", bound=Operation)
 
 _MOST_ELEMENTS = 1 << 44
 """Far more than any memory, and so few that sums of byte counts cannot overflow."""
@@ -69,12 +67,12 @@ class Host:
         self._constants: dict[WeightAttr, SSAValue] = {}
         self._argument_sizes: dict[SSAValue, list[SSAValue]] = {}
 
-    def scalar(self, op: _Op) -> _Op:
+    def scalar[Op: Operation](self, op: Op) -> Op:
         op.location = self.location
         self.block.add_op(op)
         return op
 
-    def in_order(self, op: _Op) -> _Op:
+    def in_order[Op: Operation](self, op: Op) -> Op:
         op.location = self.location
         self._waiting.append(op)
         return op

@@ -5,11 +5,9 @@ Expressions are interned, so equal ones are the same object, and `match` takes t
     case Apply("arith.addf", (Accumulator(), Apply("arith.mulf", (Read() as a, Read() as b)))):
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 from xdsl.dialects.builtin import IndexType, LocationAttr, i1, i64
@@ -23,12 +21,11 @@ INDEX = IndexType()
 MAX_SHIFT = 1 << 32
 """A sum with a larger constant may wrap around, which an `Affine` never does."""
 
-_T = TypeVar("_T")
 _INTERNED: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 
 
 class _Interned(type):
-    def __call__(cls: type[_T], *args: Any, **kwargs: Any) -> _T:
+    def __call__[T](cls: type[T], *args: Any, **kwargs: Any) -> T:
         fresh = type.__call__(cls, *args, **kwargs)
         return _INTERNED.setdefault((cls, *fresh.key()), fresh)
 

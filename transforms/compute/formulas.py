@@ -4,8 +4,6 @@ The tensors inside a group or an `nn` op vanish: elementwise producers are subst
 reductions become `Fold` nodes. Targets price and generate kernels from this form.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

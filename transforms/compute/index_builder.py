@@ -42,7 +42,7 @@ class IndexBuilder:
         self._checked: set[tuple[str, Size, Size]] = set()
 
     @staticmethod
-    def before(anchor: Operation) -> "IndexBuilder":
+    def before(anchor: Operation) -> IndexBuilder:
         def emit(op: Operation) -> None:
             op.location = anchor.location
             Rewriter.insert_op(op, InsertPoint.before(anchor))

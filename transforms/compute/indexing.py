@@ -1,7 +1,5 @@
 """Affine indices in a normal form, so that equal indices compare equal."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache

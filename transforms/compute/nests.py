@@ -1,7 +1,5 @@
 """A `linalg.generic` as an immutable value, which is easier to match and compose than a region."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -72,7 +70,7 @@ class Nest:
             return None
         try:
             return Nest.read(op)
-        except (OpaqueOpError, ValueError):
+        except OpaqueOpError, ValueError:
             return None
 
     @staticmethod
@@ -106,7 +104,7 @@ class Nest:
         return Nest(
             tuple(extents[loop] for loop in range(len(iterators))),
             frozenset(n for n, kind in enumerate(iterators) if kind.data != IteratorType.PARALLEL),
-            tuple(map(Output, operands[input_count:], maps[input_count:], values)),
+            tuple(map(Output, operands[input_count:], maps[input_count:], values, strict=True)),
             tuple(checks),
             op.location,
         )

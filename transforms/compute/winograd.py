@@ -5,8 +5,6 @@ The input tiles are transformed, multiplied by the transformed filter in one bat
 and transformed back. Each of the three steps becomes an `nn.fused` group.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,11 +1,9 @@
 """Runs blocks of ops through a registry of handlers."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from xdsl.dialects.builtin import ShapedType, TensorType, UnregisteredOp
@@ -19,14 +17,13 @@ from layline.errors import LaylineError
 Handler = Callable[[Any, list[np.ndarray], "Frame"], Sequence[np.ndarray]]
 """Takes an op, its operands' values and the frame. Returns its results' values."""
 
-_H = TypeVar("_H", bound=Handler)
 _HANDLERS: dict[str | type[Operation], Handler] = {}
 
 
-def evaluates(*ops: str | type[Operation]) -> Callable[[_H], _H]:
+def evaluates[H: Handler](*ops: str | type[Operation]) -> Callable[[H], H]:
     """Registers a handler for ops of these names, or else of these classes."""
 
-    def register(handler: _H) -> _H:
+    def register(handler: H) -> H:
         _HANDLERS.update(dict.fromkeys(ops, handler))
         return handler
 

@@ -46,7 +46,9 @@ def lower_pins(function: FuncOp) -> None:
             stored[op.results[0]] = _packed_constant(writer, weight, op.results[0], wanted[0])
         elif tensors := _physical_results(writer, op, wanted, stored):
             results = []
-            for result, physical in zip(op.results, map(Physical, tensors, wanted), strict=True):
+            for result, physical in zip(
+                op.results, map(Physical, tensors, wanted, strict=True), strict=True
+            ):
                 logical = writer.unpack(physical, writer.sizes(result))
                 results.append(writer.cast(logical, tensor_type(result)))
                 if not physical.layout.is_row_major:

@@ -109,7 +109,7 @@ class OpFolder:
             self.deferred.update(dict.fromkeys(constants, deferred))
         else:
             try:
-                constants = list(map(_constant, op.results, compute()))
+                constants = list(map(_constant, op.results, compute(), strict=True))
             except LaylineError as error:
                 return self._refuse(op, f"it fails: {error.message}")
         for constant in constants:

@@ -124,4 +124,4 @@ def _group(graph: Dataflow, members: list[Operation], anchor: Operation) -> None
     for inner, outer in zip(last.results, group.results, strict=True):
         outer.name_hint = inner.name_hint
         graph.redirect(inner, outer)
-    terminator.operands = last.results
+    terminator.set_operands(last.results)

@@ -75,7 +75,7 @@ def _computed_pad(op: tensor.PadOp) -> Values:
 
     def border(offsets: Sequence[Size], sizes: Sequence[Size]) -> SSAValue:
         def compute(_: Values) -> Values:
-            here = map(_add, positions(len(sizes)), offsets)
+            here = map(_add, positions(len(sizes)), offsets, strict=True)
             return replay(body, [index(position) for position in here])
 
         return elementwise([], [empty(sizes, element)], compute)[0]
@@ -126,7 +126,7 @@ def _shaped(element: Attribute, sizes: Sequence[Size]) -> TensorType:
 def _pack(op: PackOp) -> Values:
     tiles, source = _Tiles(op, op.dest), op.source
     if op.padding is not None:
-        high = list(map(_subtract, tiles.padded_sizes, sizes_of(source)))
+        high = list(map(_subtract, tiles.padded_sizes, sizes_of(source), strict=True))
         if any(amount != 0 for amount in high):
             source = _pad(source, [0] * len(high), high, op.padding)
     if tiles.sizes:

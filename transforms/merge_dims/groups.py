@@ -1,7 +1,5 @@
 """Decides which loops of a contraction, and of the ops fused with it, can become one."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from itertools import permutations
 from typing import NamedTuple

@@ -128,6 +128,6 @@ def resized(
         if isinstance(value.owner, tensor.EmptyOp):
             empty = copies[value].owner
             assert isinstance(empty, Operation)
-            empty.operands = resized_sizes(value, empty.operands, axis, size)
+            empty.set_operands(resized_sizes(value, empty.operands, axis, size))
     add(copy)
     return copy

@@ -1,7 +1,6 @@
 """Writes the region of a `ragged.map`."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from xdsl.builder import Builder
 from xdsl.dialects.builtin import LocationAttr, TensorType
@@ -15,8 +14,6 @@ from layline.transforms.compute.extents import Extent, extents_of, materialize, 
 from layline.transforms.compute.index_builder import IndexBuilder, Size
 from layline.transforms.compute.indexing import loop_indices
 from layline.transforms.compute.nests import Nest
-
-_Op = TypeVar("_Op", bound=Operation)
 
 
 def new_map(
@@ -51,7 +48,7 @@ class Slices:
         self.sizes = IndexBuilder(self.add)
         self._entries: dict[SSAValue, SSAValue] = {}
 
-    def add(self, op: _Op) -> _Op:
+    def add[Op: Operation](self, op: Op) -> Op:
         op.location = self.op.location
         return self.builder.insert(op)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 from xdsl.dialects import arith, func
 from xdsl.dialects.builtin import ModuleOp
@@ -22,10 +21,8 @@ STORED = "ragged.stored"
 LAYOUTS = "ragged.layouts"
 """The attribute in which a compute op holds the layouts chosen for its results."""
 
-_Op = TypeVar("_Op", bound=Operation)
 
-
-def ops_in(block: Block, kind: type[_Op]) -> list[_Op]:
+def ops_in[Op: Operation](block: Block, kind: type[Op]) -> list[Op]:
     return [op for op in block.ops if isinstance(op, kind)]
 
 

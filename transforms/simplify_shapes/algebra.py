@@ -84,7 +84,7 @@ class Algebra:
             return left
         if self.nonnegative(left - right):
             return right
-        low, high = map(min, bounds(left), bounds(right))
+        low, high = map(min, bounds(left), bounds(right), strict=True)
         return self._compound("minsi", (left, right), low, high)
 
     def maximum(self, left: Size, right: Size) -> Size:
@@ -92,7 +92,7 @@ class Algebra:
             return left
         if self.nonnegative(right - left):
             return right
-        low, high = map(max, bounds(left), bounds(right))
+        low, high = map(max, bounds(left), bounds(right), strict=True)
         return self._compound("maxsi", (left, right), low, high)
 
     def select(self, condition: Truth, chosen: Size, other: Size) -> Size:

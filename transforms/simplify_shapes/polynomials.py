@@ -1,7 +1,5 @@
 """Integer polynomials over atoms: the form in which sizes are compared."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

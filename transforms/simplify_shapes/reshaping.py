@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import mul
-from typing import TypeVar
 
 import numpy as np
 from xdsl.builder import Builder
@@ -32,7 +31,6 @@ from layline.transforms.simplify_shapes.polynomials import Shape, Size, product
 from layline.transforms.simplify_shapes.slices import Mixed
 
 _NO_ENCODING = NoneAttr()
-_Op = TypeVar("_Op", bound=Operation)
 
 
 def type_with_shape(like: SSAValue, shape: Sequence[Size]) -> TensorType:
@@ -42,7 +40,7 @@ def type_with_shape(like: SSAValue, shape: Sequence[Size]) -> TensorType:
     return old if dims == old.get_shape() else TensorType(old.element_type, dims, old.encoding)
 
 
-def insert_before(new: _Op, user: Operation) -> _Op:
+def insert_before[Op: Operation](new: Op, user: Operation) -> Op:
     """Puts `new` in front of the op that it serves, at the same source location."""
     new.location = user.location
     Rewriter.insert_op(new, InsertPoint.before(user))

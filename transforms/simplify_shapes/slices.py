@@ -38,7 +38,7 @@ class Slice(NamedTuple):
     strides: Mixed
 
     @classmethod
-    def of(cls, op: SliceOp) -> "Slice":
+    def of(cls, op: SliceOp) -> Slice:
         return cls(
             mixed_list(op.static_offsets, op.offsets),
             mixed_list(op.static_sizes, op.sizes),

@@ -1,7 +1,5 @@
 """The mask argument, what its values mean, and the record of which results are padded."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from math import inf
 from typing import NamedTuple

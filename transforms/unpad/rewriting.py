@@ -91,7 +91,7 @@ def _feed(tokens: Tokens, op: Operation) -> list[tuple[SSAValue, SSAValue]]:
         return list(zip(op.results, new.results, strict=True))
     padded = {value: tokens.padded(value, op) for value in packed}
     for inner in op.walk():
-        inner.operands = [padded.get(value, value) for value in inner.operands]
+        inner.set_operands([padded.get(value, value) for value in inner.operands])
     return []
 
 

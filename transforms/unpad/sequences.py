@@ -44,7 +44,7 @@ def pack_attention(tokens: Tokens, site: Site, queries: Axes, keys: Axes, score:
     if tables.only_real:
         score = _given_real_tokens(tokens, score, queries, keys)
     parts = _parts(score, product_of(op), queries, keys)
-    operands = list(map(rows, site.roots[:3], (queries, keys, keys)))
+    operands = list(map(rows, site.roots[:3], (queries, keys, keys), strict=True))
     operands += (rows(part, loops) for part, loops in parts.items())
 
     (axes,) = graph.axes(op.result)

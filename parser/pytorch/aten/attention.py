@@ -126,7 +126,7 @@ def _grouped(b: Builder, x: Tensor, heads: int, groups: int) -> Tensor:
 def _score_region(b: Builder, dtype: torch.dtype, scale: Size, masks: list[Tensor]) -> Region:
     dtypes = [dtype, *(mask.dtype for mask in masks)]
     body = Writer(Block(arg_types=map(element_type, dtypes)), b.location, b)
-    score, *extras = map(Scalar, [body] * len(dtypes), body.block.args, dtypes)
+    score, *extras = map(Scalar, [body] * len(dtypes), body.block.args, dtypes, strict=True)
     if scale != 1:
         score = score * b.scalar(scale, dtype)
     for extra in extras:

@@ -39,7 +39,11 @@ def _of_each_part(name: str, b: Builder, *args: Any, **kwargs: Any) -> Any:
     if (real := lowered(0)) is NotImplemented or not b.gives_complex:
         return real
     imag = lowered(1)
-    return list(map(Complex, real, imag)) if isinstance(real, list) else Complex(real, imag)
+    return (
+        list(map(Complex, real, imag, strict=True))
+        if isinstance(real, list)
+        else Complex(real, imag)
+    )
 
 
 def _at_indices(name: str, b: Builder, x: Complex, *args: Any, **kwargs: Any) -> Complex:

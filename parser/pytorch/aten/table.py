@@ -1,7 +1,7 @@
 """The table of lowerings."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 """By `name.overload`, or by `name` for every overload; prims start with `prims.`.
@@ -15,11 +15,11 @@ is decomposed if it is.
 COMPLEX_LOWERINGS: dict[str, Callable[..., Any]] = {}
 """The same, for a call that takes or gives a complex tensor."""
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 
-
-def lowers(names: str, table: dict[str, Callable[..., Any]] = LOWERINGS) -> Callable[[_F], _F]:
-    def register(lowering: _F) -> _F:
+def lowers[F: Callable[..., Any]](
+    names: str, table: dict[str, Callable[..., Any]] = LOWERINGS
+) -> Callable[[F], F]:
+    def register(lowering: F) -> F:
         table.update(dict.fromkeys(names.split(), lowering))
         return lowering
 

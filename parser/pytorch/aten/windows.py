@@ -26,7 +26,7 @@ class _Window(NamedTuple):
     dilations: Ints
 
     @staticmethod
-    def of(rank: int, sizes: Sequence[Size], strides: Ints, dilations: Ints) -> "_Window":
+    def of(rank: int, sizes: Sequence[Size], strides: Ints, dilations: Ints) -> _Window:
         return _Window(*(_each(entries, rank) for entries in (sizes, strides or sizes, dilations)))
 
     @property
@@ -172,7 +172,7 @@ def _pool(
         # Models ask for a global pool with a huge window, which need not be padded for.
         rooms = zip(x.shape[-rank:], padding, window.dilations, strict=True)
         longest = [-(-(size + 2 * amount) // step) for size, amount, step in rooms]
-        window = window._replace(sizes=list(map(min, window.sizes, longest)))
+        window = window._replace(sizes=list(map(min, window.sizes, longest, strict=True)))
     for n in range(rank if ceil_mode else 0):  # The last window may hang over the padding.
         end = (places[n] - 1) * window.strides[n] + window.reaches[n] + 1
         high[n] = plain(Max(padding[n], end - padding[n] - x.shape[n - rank]))

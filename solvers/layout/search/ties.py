@@ -21,7 +21,7 @@ class Tied(NamedTuple):
     def expand(self, values: Array) -> Array:
         return self.table[self.starts + values[self.leaders]]
 
-    def then(self, later: "Tied") -> "Tied":
+    def then(self, later: Tied) -> Tied:
         leaders = later.leaders[self.leaders]
         sizes = later.network.sizes[leaders]
         between = later.table[ranges(later.starts[self.leaders], sizes)]

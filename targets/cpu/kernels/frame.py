@@ -1,7 +1,5 @@
 """What a kernel knows while it runs: its buffers, scalars and sizes, and its share of the work."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 

@@ -7,8 +7,6 @@ for each batch point, block of rows and panel of columns:   # shared between the
       the last stretch applies the epilogue and stores; earlier ones keep partial sums
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 

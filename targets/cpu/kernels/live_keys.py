@@ -26,7 +26,7 @@ class Span(NamedTuple):
     ceiling: Value
     """No key outside the range scores more than this."""
 
-    def union(self, b: Builder, other: "Span") -> "Span":
+    def union(self, b: Builder, other: Span) -> Span:
         return Span(
             b.min(self.start, other.start),
             b.max(self.stop, other.stop),

@@ -1,7 +1,5 @@
 """The register tile at the heart of every product: rows of broadcasts times a row of vectors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -4,8 +4,6 @@ The slices' work is laid end to end and cut into equal shares. A slice that stra
 is divided between their threads, tile by tile.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import reduce
 

@@ -1,7 +1,5 @@
 """Emits a formula's expressions at one place in a loop nest, as scalars or vectors."""
 
-from __future__ import annotations
-
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
@@ -461,5 +459,5 @@ class Scope:
 def _pairwise(combine: Callable[[Value, Value], Value], values: list[Value]) -> Value:
     """Combines a power of two of values as a balanced tree."""
     while len(values) > 1:
-        values = list(map(combine, values[::2], values[1::2]))
+        values = list(map(combine, values[::2], values[1::2], strict=True))
     return values[0]

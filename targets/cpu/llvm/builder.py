@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias, cast
+from typing import cast
 
 from llvmlite import ir
 from xdsl.dialects.builtin import BFloat16Type, Float16Type
@@ -30,7 +30,7 @@ from layline.targets.cpu.llvm.values import Index, ValueBuilder
 
 __all__ = ["Builder", "Index", "Loop"]
 
-Branch: TypeAlias = Callable[[], Sequence[Value] | None]
+type Branch = Callable[[], Sequence[Value] | None]
 """Emits one arm of a conditional, and returns its results."""
 
 

@@ -1,6 +1,6 @@
 """How element types and constants look in registers and in memory."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -11,10 +11,10 @@ from layline.dialects.element_types import dtype_of
 from layline.errors import LaylineError
 
 # llvmlite has no annotations, and its base classes lack the attributes of their subclasses.
-Value: TypeAlias = Any
-Type: TypeAlias = Any
+type Value = Any
+type Type = Any
 
-Element: TypeAlias = Attribute | ir.Type
+type Element = Attribute | ir.Type
 """An xDSL element type, or an LLVM scalar type that is the same in registers and in memory."""
 
 I1: Type = ir.IntType(1)

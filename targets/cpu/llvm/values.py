@@ -6,7 +6,7 @@ that meets a vector is splatted. `lanes=None` means a scalar.
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, cast
+from typing import Any, Self, cast
 
 from llvmlite import ir
 
@@ -26,7 +26,7 @@ from layline.targets.cpu.llvm.types import (
 )
 from layline.targets.cpu.machine import Machine
 
-Index: TypeAlias = Any
+type Index = Any
 """A Python int or an LLVM integer value."""
 
 _COMPARISONS = {
@@ -47,7 +47,7 @@ def _operation(
 ) -> Any:
     emit = getattr(ir.IRBuilder, name)
 
-    def method(self: "ValueBuilder", left: Index, right: Index, **options: Any) -> Index:
+    def method(self: ValueBuilder, left: Index, right: Index, **options: Any) -> Index:
         if not isinstance(left, ir.Value) and not isinstance(right, ir.Value):
             return fold(left, right)
         if commutes and not isinstance(left, ir.Value):

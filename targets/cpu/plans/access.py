@@ -1,7 +1,5 @@
 """How a formula's loops move through memory, given its tensors' layouts."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Plans attention as two products around a running softmax."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property

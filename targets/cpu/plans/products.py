@@ -4,8 +4,6 @@ One operand is loaded as vectors along the `column` loop. The other is broadcast
 each row of the tile, so it may sit in any layout and is never packed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property

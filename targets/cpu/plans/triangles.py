@@ -1,7 +1,5 @@
 """Plans a product that sums only up to its row's diagonal, or only from there on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple

@@ -43,7 +43,7 @@ def aligned_bytes(size: int) -> np.ndarray:
     boundary = HUGE_PAGE if size >= HUGE_FROM else ALIGNMENT
     try:
         pages = mmap.mmap(-1, size + 2 * boundary, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError):
+    except OSError, OverflowError:
         raise MemoryError from None
     if boundary == HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # The kernel may lack huge pages.

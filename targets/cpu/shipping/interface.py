@@ -55,7 +55,7 @@ class Interface:
     @classmethod
     def of(
         cls, function: FuncOp, prefix: str, numbers: list[int], external_weights: bool
-    ) -> "Interface":
+    ) -> Interface:
         """`numbers` are those that the arguments had before any was bound."""
         check_prefix(prefix)
         stored, state = stored_types(function), state_results(function)

@@ -28,7 +28,7 @@ class WeightImage:
             for op, offset in zip(constants, self.offsets, strict=True):
                 type = op.result.type
                 op.pack(out=np.ndarray(type.get_shape(), dtype_of(type), self.data, offset))
-        except (MemoryError, OverflowError):
+        except MemoryError, OverflowError:
             largest = constants[sizes.index(max(sizes))]
             raise error_at(largest, f"not enough memory for {total} bytes of constants") from None
         self.stamp = _MAGIC + hashlib.sha256(self.data.data).digest()

@@ -1,7 +1,5 @@
 """Runs a program's instructions on real data, in byte-addressed memories."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Times a program on concurrent engines, and checks that its semaphores suffice."""
 
-from __future__ import annotations
-
 import json
 from collections import defaultdict
 from dataclasses import dataclass
@@ -47,10 +45,10 @@ def _streams(program: Program, machine: Machine) -> list[list[Event]]:
         awaited = [signals[s][-1 - lag] for s, lag in op.waits if len(signals[s]) > lag]
         clock, position = list(clocks[engine][-1]), len(streams[engine])
         for other, at in awaited:
-            clock = list(map(max, clock, clocks[other][at + 1]))
+            clock = list(map(max, clock, clocks[other][at + 1], strict=True))
         clock[engine] = position + 1
         clocks[engine].append(clock)
-        if any(map(int.__gt__, needed, clock)):
+        if any(map(int.__gt__, needed, clock, strict=True)):
             suspects[engine, position] = clock, needed
         if op.signal is not None:
             if signals[op.signal] and signals[op.signal][-1][0] != engine:

@@ -1,7 +1,5 @@
 """What is known of a formula, whatever its tiles."""
 
-from __future__ import annotations
-
 from collections import Counter
 from functools import cached_property
 from math import prod

@@ -4,8 +4,6 @@ Every value is a tile with one loop along the partitions. It is computed in the 
 that fixes the loops on which it depends, and operands are brought on chip a block at a time.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext

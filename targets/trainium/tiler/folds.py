@@ -1,7 +1,5 @@
 """Writes folds: products on the tensor engine, reductions, and recurrences."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 

@@ -1,7 +1,5 @@
 """Brings data to where an engine needs it: tiles, DMA, and the ways to transpose."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from math import gcd, prod
 from typing import Any

@@ -1,7 +1,5 @@
 """Restates a formula in the terms that the engines have."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache

@@ -1,7 +1,5 @@
 """Chooses a formula's tiles: each choice is written out, and the fastest that fits is kept."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice, product, zip_longest

@@ -1,7 +1,5 @@
 """The loops that are open while tiling, and where the data of a tile sits."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod

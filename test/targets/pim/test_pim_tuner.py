@@ -32,7 +32,7 @@ def attention(heads, tokens):
 
 def least_cycles(task, plans, best=float("inf")):
     def macs(plan):
-        return sum(map(work, task.kernel.products, plan))
+        return sum(map(work, task.kernel.products, plan, strict=True))
 
     for plan in sorted(plans, key=macs):
         if (macs(plan) - 1) * task.machine.mac_cycles > best:

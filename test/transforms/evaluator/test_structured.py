@@ -24,7 +24,7 @@ def generic(loops, maps, ranks, body, element="f32"):
     kinds = ", ".join('"reduction"' if loop.isupper() else '"parallel"' for loop in loops)
     scalars = [*"ab"[: len(types) - 1], "acc"]
     return f"""
-    func.func @main({", ".join(map("{}: {}".format, names, types))}) -> {types[-1]} {{
+    func.func @main({", ".join(map("{}: {}".format, names, types, strict=True))}) -> {types[-1]} {{
       %r = linalg.generic {{indexing_maps = [{affine}], iterator_types = [{kinds}]}}
           ins({", ".join(names[:-1])} : {", ".join(types[:-1])}) outs({names[-1]} : {types[-1]}) {{
       ^bb0({", ".join(f"%{name}: {element}" for name in scalars)}):

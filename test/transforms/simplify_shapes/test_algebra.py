@@ -58,7 +58,7 @@ def random_step(rng, algebra, pool):
             z if COMPARISONS[name](x, y) else y for x, y, z in zip(xs, ys, zs, strict=True)
         ]
     symbolic, concrete = rng.choice(steps)
-    return symbolic(a, b), list(map(concrete, xs, ys))
+    return symbolic(a, b), list(map(concrete, xs, ys, strict=True))
 
 
 @pytest.mark.parametrize("seed", range(60))
