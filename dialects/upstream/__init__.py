@@ -1,4 +1,4 @@
-"""Upstream ops that xDSL 0.75 lacks or gets wrong. Each can go once xDSL has mended it.
+"""Upstream ops that xDSL 0.82 lacks or gets wrong. Each can go once xDSL has mended it.
 
 A corrected op subclasses xDSL's class wherever it has the same operands, so `isinstance`
 holds. Nothing here alters xDSL: the corrections are seen only by contexts that load them.

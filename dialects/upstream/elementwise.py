@@ -1,4 +1,4 @@
-"""The arith and math ops that xDSL lacks, or reads without their flags or only on scalars."""
+"""The arith and math ops that xDSL lacks, or reads without their flags."""
 
 from collections.abc import Callable, Sequence
 from typing import ClassVar, Self, cast

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import ClassVar, Self, cast
 
+from xdsl.builder import ImplicitBuilder
 from xdsl.dialects.builtin import AffineMapAttr, ArrayAttr, DenseIntElementsAttr
 from xdsl.dialects.linalg import Linalg
 from xdsl.dialects.linalg.abstract_ops import NamedOperation
@@ -19,7 +20,7 @@ from xdsl.printer import Printer
 from layline.dialects.element_types import scalar_type
 from layline.dialects.upstream import definitions, loops
 from layline.dialects.upstream.definitions import require, shape_of
-from layline.dialects.upstream.scalars import ARITY, apply, building, convert
+from layline.dialects.upstream.scalars import ARITY, apply, convert
 
 # Each formula names the dimensions of the two inputs and of the output; absent from the
 # output means reduced. Contractions number their loops alphabetically, but with k last.
@@ -174,7 +175,7 @@ class NamedOp(NamedOperation):
     @classmethod
     def implied_body(cls, operands: Sequence[SSAValue], properties: Properties) -> Region:
         block = Block(arg_types=[scalar_type(operand.type) for operand in operands])
-        with building(block):
+        with ImplicitBuilder(block):
             YieldOp(cls.compute(block.args, properties))
         return Region(block)
 

@@ -1,13 +1,8 @@
 """The scalar arithmetic that linalg's named ops imply, built at the implicit insertion point."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-
-from xdsl.builder import ImplicitBuilder
 from xdsl.dialects import arith, math
 from xdsl.dialects.builtin import AnyFloat, FloatAttr, IndexType, IntegerType, f32, i1, i64
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
 _UNARY: dict[str, type[Operation]] = {
@@ -44,17 +39,6 @@ ARITY = {
     "select": 3,
 }
 """The functions that `apply` knows."""
-
-
-_BUILDING = threading.RLock()
-
-
-@contextmanager
-def building(block: Block) -> Iterator[Sequence[SSAValue]]:
-    """Appends each op that is created to `block`. xDSL does so through a hook that all threads
-    share, so they take turns."""
-    with _BUILDING, ImplicitBuilder(block) as arguments:
-        yield arguments
 
 
 def emit(op: type[Operation], result_type: Attribute, *operands: SSAValue) -> SSAValue:

@@ -312,9 +312,6 @@ def reconcile_body(op: named.NamedOp) -> Operation:
     if _formula(op.body.block) == _formula(implied.block):
         return op
     written = op.detach_region(0)
-    if isinstance(op, named.PoolingOp) and written.block.args[-1].first_use is None:
-        op.add_region(implied)  # Stock xDSL prints max pooling without its accumulator.
-        return op
     maps, iterators = op.get_indexing_maps(), op.get_iterator_types().data
     generic = GenericOp(op.inputs, op.outputs, written, maps, iterators, op.result_types)
     generic.location, generic.attributes = op.location, op.attributes

@@ -130,18 +130,6 @@ CHECKS: dict[str, Callable[[Any], None]] = {
 """Rules to apply after xDSL's own, by op name."""
 
 
-class ReshapeOp(stock.ReshapeOp):
-    """Allows dynamic sizes."""
-
-    def verify_(self) -> None:
-        self.get_irdl_definition().verify(self)
-        _same_elements(self.source, self.result)
-        shape = shape_of(self.result)
-        require(shape_of(self.shape) == (len(shape),), f"needs a shape of {len(shape)} sizes")
-        before, after = _product(shape_of(self.source)), _product(shape)
-        require(compatible([before], [after]), f"cannot turn {before} elements into {after}")
-
-
 class ExpandShapeOp(stock.ExpandShapeOp):
     """Checks `output_shape`, which text from before LLVM 19 leaves out."""
 
@@ -274,4 +262,4 @@ class GatherOp(IRDLOperation):
         require(shape_of(self.result) in (kept, dropped), "result is not the gathered shape")
 
 
-OPS = [ReshapeOp, ExpandShapeOp, PadOp, EmptyOp, GenerateOp, BitcastOp, RankOp, GatherOp]
+OPS = [ExpandShapeOp, PadOp, EmptyOp, GenerateOp, BitcastOp, RankOp, GatherOp]

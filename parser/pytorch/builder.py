@@ -21,7 +21,7 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineConstantExpr, AffineDimExpr, AffineExpr, AffineMap
 
 from layline.dialects.tensor_types import is_tensor
-from layline.dialects.upstream.tensor import PadOp, ReshapeOp
+from layline.dialects.upstream.tensor import PadOp
 from layline.parser.pytorch.scalars import INDEX, Number, Scalar, Writer, element_type
 from layline.parser.pytorch.sizes import Shape, Size, Sizes, plain
 
@@ -278,7 +278,7 @@ class Builder(Writer):
 
         sizes = self.shared(("shape", shape), listed)
         type = tensor_type(shape, element_type(source.dtype))
-        result = self.define(ReshapeOp(value, sizes, type), shape, source.dtype)
+        result = self.define(tensor.ReshapeOp(value, sizes, type), shape, source.dtype)
         self.reshaped[result] = source
         return result
 

@@ -110,7 +110,7 @@ def test_a_huge_splat_stays_one_value():
     assert "dense<1.000000e+00>" in text
 
 
-def test_max_pooling_from_stock_xdsl_is_mended():
+def test_max_pooling_means_the_same_from_stock_xdsl():
     text = """func.func @main(%x: tensor<1x1x2x2xf32>, %w: tensor<2x2xf32>, %y: tensor<1x1x1x1xf32>)
         -> tensor<1x1x1x1xf32> {
       %r = linalg.pooling_nchw_max

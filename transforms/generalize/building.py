@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xdsl.builder import ImplicitBuilder
 from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import DYNAMIC_INDEX, IndexType, IntegerAttr, TensorType, UnknownLoc
 from xdsl.dialects.linalg.ops import GenericOp, YieldOp
@@ -16,7 +17,6 @@ from layline.dialects.diagnostics import error_at
 from layline.dialects.element_types import scalar_type
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.upstream.loops import iterators_for, maps_attr, projection
-from layline.dialects.upstream.scalars import building
 from layline.transforms.compute.index_builder import FOLDS, Size
 
 Values = Sequence[SSAValue]
@@ -34,7 +34,7 @@ class Expansion(RewritePattern):
             return
         scratch = Block()
         try:
-            with building(scratch):
+            with ImplicitBuilder(scratch):
                 results = [
                     cast_to(new, old.type)
                     for new, old in zip(self.expand(op), op.results, strict=True)
@@ -109,7 +109,7 @@ def elementwise(
     if input_maps is None:
         input_maps = [identity if is_tensor(input) else projection(rank, ()) for input in inputs]
     block = Block(arg_types=[scalar_type(operand.type) for operand in (*inputs, *outputs)])
-    with building(block):
+    with ImplicitBuilder(block):
         YieldOp(*compute(block.args[: len(inputs)]))
     maps = maps_attr(*input_maps, *[identity] * len(outputs))
     types = [output.type for output in outputs]
@@ -124,7 +124,7 @@ def _copy(op: Operation, values: dict[SSAValue, SSAValue]) -> None:
             raise error_at(op, f"'{op.name}' with several blocks is not supported here")
         for block in region.blocks:
             target.add_block(Block(arg_types=block.arg_types))
-            with building(target.block) as arguments:
+            with ImplicitBuilder(target.block) as arguments:
                 values.update(zip(block.args, arguments, strict=True))
                 for nested in block.ops:
                     _copy(nested, values)

@@ -1,5 +1,6 @@
 """Ops that are one loop nest over their result."""
 
+from xdsl.builder import ImplicitBuilder
 from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import IndexType, TensorType
 from xdsl.dialects.linalg.ops import GenericOp, IndexOp
@@ -12,7 +13,7 @@ from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.upstream import composite
 from layline.dialects.upstream import tensor as more_tensor
 from layline.dialects.upstream.loops import projection
-from layline.dialects.upstream.scalars import building, convert
+from layline.dialects.upstream.scalars import convert
 from layline.dialects.upstream.structured import is_structured, structure_of
 from layline.transforms.generalize.building import (
     Expansion,
@@ -135,7 +136,7 @@ def _scan(op: composite.ScanOp) -> Values:
     if shape_of(input)[axis] == 0:
         return op.outputs
     body = Region(Block(arg_types=op.body.block.arg_types))
-    with building(body.block) as arguments:
+    with ImplicitBuilder(body.block) as arguments:
         nn.YieldOp(*replay(op.body.block, arguments))
     totals = nn.ScanOp(input if op.inclusive.value.data else _shifted(op), axis, body).result
     if op.results[1].first_use is None:

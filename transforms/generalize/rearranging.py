@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 
+from xdsl.builder import ImplicitBuilder
 from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import DYNAMIC_INDEX, ArrayAttr, IndexType, IntegerAttr, TensorType, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
@@ -12,7 +13,6 @@ from layline.dialects.element_types import scalar_type
 from layline.dialects.tensor_types import shape_of
 from layline.dialects.upstream.composite import PackOp, TilingOp, UnpackOp
 from layline.dialects.upstream.loops import projection
-from layline.dialects.upstream.scalars import building
 from layline.transforms.compute.extents import mixed_list
 from layline.transforms.compute.index_builder import Size
 from layline.transforms.generalize.building import (
@@ -36,7 +36,7 @@ _add, _subtract, _multiply = (
 
 def _pad(source: SSAValue, low: Sequence[Size], high: Sequence[Size], fill: SSAValue) -> SSAValue:
     body = Block(arg_types=[IndexType()] * len(low))
-    with building(body):
+    with ImplicitBuilder(body):
         tensor.YieldOp(fill)
     parts = zip(static(low), shape_of(source), static(high), strict=True)
     shape = [DYNAMIC_INDEX if DYNAMIC_INDEX in sizes else sum(sizes) for sizes in parts]

@@ -36,7 +36,6 @@ func.func @structured(%x: tensor<4x?xf32>, %r: tensor<4xf32>, %i: tensor<4xindex
   return
 }
 
-// Stock xDSL prints this as a plain matmul.
 // CHECK-LABEL: @transposed_matmul
 func.func @transposed_matmul(%a: tensor<4x4xbf16>, %c: tensor<4x4xf32>) {
   // CHECK-NEXT: linalg.matmul indexing_maps = [affine_map<(d0, d1, d2) -> (d2, d0)>,

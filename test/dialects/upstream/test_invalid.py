@@ -97,8 +97,11 @@ CASES = [
     (f"tensor.extract_slice %v[0] [3] [1] : {T3} to {T2}", "sizes do not match"),
     (f"tensor.extract_slice %a[0] [2] [1] : {T23} to {T2}", "needs 2 offsets"),
     (f"tensor.insert_slice %u into %v[0] [2] [3] : {T2} into {T3}", "indices 0 to 3 fall outside"),
-    (f"tensor.reshape %a(%k) : ({T23}, tensor<2xi32>) -> tensor<2x2xf32>", "6 elements into 4"),
-    (f"tensor.reshape %a(%k) : ({T23}, tensor<2xi32>) -> tensor<6xf32>", "a shape of 1 sizes"),
+    (
+        f"tensor.reshape %a(%k) : ({T23}, tensor<2xi32>) -> tensor<2x2xf32>",
+        "the same number of elements",
+    ),
+    (f"tensor.reshape %a(%k) : ({T23}, tensor<2xi32>) -> tensor<6xf32>", "length of shape operand"),
     (pad("low[1] high[1]", T3), "not the padded shape"),
     (pad("low[1, 0] high[0]", T3), "needs 1 low and high amounts"),
     (pad("low[1] high[0]", T3, "^bb0(%x: index): tensor.yield %i : i32"), "yield of one f32"),
