@@ -7,6 +7,7 @@ its seed. The exit status is 1 unless every trial agreed.
 import argparse
 import faulthandler
 import json
+import multiprocessing
 import signal
 import sys
 import tempfile
@@ -15,6 +16,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from pathlib import Path
 
 from fuzzing import trials
@@ -69,13 +71,15 @@ def _limited(function, job):
 
 def in_worker(function, jobs):
     """Each job with its result from another process, or with None if it killed that process."""
-    pool = ProcessPoolExecutor(1)
+    # A forked worker imports nothing, so it is cheap to replace.
+    new_pool = partial(ProcessPoolExecutor, 1, multiprocessing.get_context("fork"))
+    pool = new_pool()
     for job in jobs:
         try:
             yield job, pool.submit(_limited, function, job).result()
         except BrokenProcessPool:
             yield job, None
-            pool = ProcessPoolExecutor(1)
+            pool = new_pool()
     pool.shutdown()
 
 
