@@ -1,4 +1,4 @@
-"""Steps that work element by element, reduce, scan or gather, on every element type."""
+"""Steps that work element by element, reduce, scan, gather or scatter, on every element type."""
 
 from functools import partial
 from math import inf, prod
@@ -239,6 +239,25 @@ def gather(b, x):
     )
 
 
+def scatter(b, x):
+    """Replaces or adds to the elements that indices name. Some repeat, and some name none."""
+    if not x.rank:
+        return None
+    axis, point = b.pick(*x.indices), x.rank
+    sizes = dict(enumerate(x.shape)) | {point: b.new_size(x.size)}
+    loops = [point if n == axis else n for n in x.indices]
+    values = b.partner([sizes[n] for n in loops], x.element).at(loops)
+    loops = [n for n in loops if n == point or b.chance(0.3)]
+    table = b.numbers.integers(-1, sizes[axis] + 1, [sizes[n] for n in loops])
+    indices, adds = b.given(table, "i64").at(loops), x.element != "i1" and b.chance(0.5)
+
+    def body(index, new, old):
+        hit = b.compare("eq", index, b.convert(b.position(axis), "i64"))
+        return b.select(hit, b.op("add", old, new) if adds else new, old)
+
+    return b.generic([indices, values], [x], body)[0]
+
+
 def look_up(b, x):
     """Uses computed integers as rows of a table."""
     if x.element not in ("i8", "i32", "i64"):
@@ -253,5 +272,5 @@ def look_up(b, x):
 
 
 POINTWISE = (elementwise, elementwise, elementwise, chain, convert, compare, where, use_position)
-FOLDS = (reduce, reduce, argmax, scan, gather)
+FOLDS = (reduce, reduce, argmax, scan, gather, scatter)
 STEPS = (*POINTWISE, *FOLDS, convert, look_up)

@@ -69,3 +69,11 @@ def test_state_is_scattered_into_in_place():
         model(np.array([3, 3, 5]), np.ones((3, 20), np.float32))
     assert model.state[0][:, 0].tolist() == [0, 0, 0, 4, 0, 2, 0, 0, 0]
     assert model.statistics()["peak_bytes"] == 0
+
+
+def test_a_table_that_is_empty_at_run_time():
+    model = layline.compile(scatter().replace("9x20", "?x20"))
+    for size in (0, 4):
+        table = np.zeros((size, 20), np.float32)
+        result = model(table, np.array([3, 3]), np.ones((2, 20), np.float32))
+        assert result[:, 0].tolist() == [0, 0, 0, 2][:size]

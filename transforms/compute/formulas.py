@@ -141,6 +141,8 @@ class Formula:
     stores: tuple[Store, ...]
     ordered: frozenset[int] = frozenset()
     """Loops whose points depend on earlier ones, so must run one by one."""
+    targets: tuple[Extent, ...] = ()
+    """The sizes of dimensions that are stored at computed indices. If one is 0, nothing runs."""
 
     @cached_property
     def roots(self) -> tuple[Expr, ...]:

@@ -96,4 +96,5 @@ def scatter_formula(op: Operation) -> Formula | None:
     store = Store(op.results[0], where, rewrite([value], places.get)[0])
     loops = tuple(loop for loop in range(len(nest.extents)) if loop not in targets)
     extents = {loop: (nest.extents[loop],) for loop in loops}
-    return Formula(loops, extents, (store,), nest.reductions)
+    sizes = tuple(nest.extents[loop] for loop in targets)
+    return Formula(loops, extents, (store,), nest.reductions, sizes)

@@ -25,6 +25,7 @@ _SMALL_BODY = 48  # Expressions; a larger body has parallelism enough in one vec
 def emit_loops(frame: Frame, placed: Placed, schedule: LoopSchedule) -> None:
     placed = replace(placed, formula=with_kept_terms(unrolled(placed.formula), schedule))
     points = frame.size(placed.formula, *placed.formula.loops)
+    points = frame.product([points, *map(frame.extent, placed.formula.targets)])
     nest = _Nest(frame, placed, schedule)
     runs = frame.b.compare("!=", points, 0)
     if schedule.parallel_loop is None:
