@@ -1,5 +1,7 @@
 """Conversions between number formats, as expressions."""
 
+from collections.abc import Iterable
+
 from xdsl.dialects.builtin import AnyFloat, f32
 from xdsl.ir import Attribute
 
@@ -23,3 +25,15 @@ def converted(value: Expr, element: Attribute) -> Expr:
 def unwidened(expr: Expr) -> Expr:
     """The operand of a float's extension; anything else unchanged."""
     return expr.operands[0] if isinstance(expr, Apply) and expr.name == "arith.extf" else expr
+
+
+def rounds_beyond(cast: Expr, formats: Iterable[Attribute]) -> bool:
+    """Whether `cast` rounds to a format that is none of `formats`, and wider than none of them.
+
+    A computation in `formats` may skip other roundings: they are no larger than its own.
+    """
+    if not isinstance(cast, Apply) or cast.name != "arith.truncf":
+        return False
+    assert isinstance(cast.type, AnyFloat)
+    floats = (each for each in formats if isinstance(each, AnyFloat))
+    return all(each != cast.type and each.bitwidth >= cast.type.bitwidth for each in floats)

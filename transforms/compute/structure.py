@@ -6,7 +6,7 @@ from xdsl.dialects import tensor
 from xdsl.ir import SSAValue
 
 from layline.dialects.tensor_types import shape_of
-from layline.transforms.compute.casts import FLOAT_CASTS, WIDENINGS
+from layline.transforms.compute.casts import FLOAT_CASTS, WIDENINGS, rounds_beyond
 from layline.transforms.compute.expressions import (
     Accumulator,
     Apply,
@@ -114,6 +114,8 @@ def multiplied(nest: Nest) -> tuple[Expr, Expr] | None:
         return None
     term = accumulated(nest, "arith.addf") or accumulated(nest, "arith.addi")
     while isinstance(term, Apply) and term.name in (*FLOAT_CASTS, "arith.extsi", "arith.extui"):
+        if rounds_beyond(term, [nest.outputs[0].value.type]):
+            return None
         term = term.operands[0]
     match term:
         case Apply("arith.mulf" | "arith.muli", (left, right)):

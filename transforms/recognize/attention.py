@@ -8,7 +8,7 @@ from xdsl.ir import Operation, OpResult, SSAValue
 
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
-from layline.transforms.compute.casts import FLOAT_CASTS, converted
+from layline.transforms.compute.casts import FLOAT_CASTS, converted, rounds_beyond
 from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import (
     Accumulator,
@@ -29,6 +29,7 @@ from layline.transforms.compute.identities import rounded, simplify
 from layline.transforms.compute.indexing import Affine, Indices, plain_loops
 from layline.transforms.compute.nests import Nest
 from layline.transforms.compute.structure import inlined, is_view, multiplied, whole_loops
+from layline.transforms.recognize.terms import Terms
 
 _TYPES = (f32, bf16, f16)
 _MAX_OPS = 48  # Elementwise ops that are searched, on either side of the softmax.
@@ -66,6 +67,7 @@ def find_attention(graph: Dataflow, op: Operation) -> Attention | None:
                 _require_private(graph, [softmax, *casts], op, "probabilities")
                 if _uses_of([softmax, *casts], value):
                     raise _MismatchError("the probabilities have other users")
+                _require_no_coarse_rounding(graph, nest, weights, value)
                 found = _match(graph, nest, softmax, read, value)
                 return found._replace(zero_masked=softmax.zero_masked is not None)
             except _MismatchError as reason:
@@ -96,6 +98,13 @@ def _uses_of(ops: Collection[Operation], root: Expr) -> list[Expr]:
 def _require_private(graph: Dataflow, ops: Sequence[Operation], last: Operation, what: str) -> None:
     if not all(graph.used_only_by(op.results[0], {*ops, last}) for op in ops):
         raise _MismatchError(f"the {what} have other users")
+
+
+def _require_no_coarse_rounding(graph: Dataflow, nest: Nest, weights: Expr, value: Expr) -> None:
+    terms = Terms(graph, nest.extents)
+    formats = terms.opened(weights).type, terms.format_of(value), nest.outputs[0].value.type
+    if any(rounds_beyond(cast, formats) for cast in terms.casts):
+        raise _MismatchError("the probabilities are rounded more coarsely than the values")
 
 
 def _is_zero(graph: Dataflow, init: SSAValue) -> bool:

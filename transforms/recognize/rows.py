@@ -10,7 +10,7 @@ from xdsl.ir import Operation, SSAValue
 from layline.dialects import nn
 from layline.dialects.diagnostics import remark
 from layline.dialects.element_types import has_dtype
-from layline.transforms.compute.casts import converted
+from layline.transforms.compute.casts import converted, rounds_beyond
 from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import Apply, Expr, Read, apply, loops_used, walk
 from layline.transforms.compute.identities import simplify
@@ -81,6 +81,15 @@ def _match(terms: Terms, expr: Expr, near: Collection[Expr]) -> RowMatch | None:
         return None
     if not any(inner in near for inner in walk(expr)):
         return None
+    if (match := _first_match(terms, expr)) is None:
+        return None
+    formats = expr.type, terms.format_of(match.input)
+    if any(rounds_beyond(cast, formats) for cast in terms.casts):
+        return _first_match(Terms(terms.graph, terms.extents, formats), expr)
+    return match
+
+
+def _first_match(terms: Terms, expr: Apply) -> RowMatch | None:
     matches = (match for pattern in _PATTERNS[expr.name] for match in pattern(terms, expr))
     return next((m for m in matches if m.axes and m.axes <= loops_used(m.input)), None)
 

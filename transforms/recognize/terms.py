@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice, permutations
 from typing import NamedTuple
 
-from xdsl.ir import BlockArgument, OpResult
+from xdsl.ir import Attribute, BlockArgument, OpResult
 
-from layline.transforms.compute.casts import FLOAT_CASTS
+from layline.transforms.compute.casts import FLOAT_CASTS, rounds_beyond
 from layline.transforms.compute.dataflow import Dataflow
 from layline.transforms.compute.expressions import (
     Apply,
@@ -63,9 +63,16 @@ def _may_pair(nest: Nest, loop: int, extent: Extent) -> bool:
 
 
 class Terms:
-    def __init__(self, graph: Dataflow, extents: Sequence[Extent]) -> None:
+    """Given `formats`, it does not look past a rounding to a coarser one."""
+
+    def __init__(
+        self, graph: Dataflow, extents: Sequence[Extent], formats: Sequence[Attribute] = ()
+    ) -> None:
         self.graph = graph
         self.extents = extents
+        self._formats = formats
+        self.casts: set[Expr] = set()
+        """Those that it has looked past."""
         self._opened: dict[Expr, Expr] = {}
         self._same: dict[tuple[Expr, Expr], bool] = {}
 
@@ -73,12 +80,19 @@ class Terms:
         """The op that computes `expr`, looking past copies and the given casts."""
         for _ in range(_MAX_COPIES):
             if isinstance(expr, Apply) and expr.name in through:
+                if self._formats and rounds_beyond(expr, self._formats):
+                    break
+                self.casts.add(expr)
                 expr = expr.operands[0]
             elif isinstance(expr, Read) and (body := self._body(expr)) is not expr:
                 expr = body
             else:
                 break
         return expr
+
+    def format_of(self, expr: Expr) -> Attribute:
+        """Its type before any widening."""
+        return self.opened(expr, ("arith.extf",)).type
 
     def _body(self, read: Read) -> Expr:
         if read not in self._opened:

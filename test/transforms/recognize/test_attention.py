@@ -55,6 +55,14 @@ def test_narrow_types_around_a_softmax_in_f32(element):
     assert kernels(transformed(program, [result], RECOGNIZE)) == ["nn.attention"]
 
 
+def test_probabilities_rounded_like_the_values():
+    program = Program(**SIZES)
+    q, k, v = (x.cast("extf", "f32") for x in operands(program, "f16"))
+    weights = softmax(program.contract(q, k, "d")).cast("truncf", "f16").cast("extf", "f32")
+    function = transformed(program, [program.contract(weights, v, "j")], RECOGNIZE, 2e-3)
+    assert count(function, "nn.attention") == 1
+
+
 def test_one_query_and_keys_along_two_dimensions():
     program = Program(**SIZES)
     q, k, v = (program.input(dims) for dims in ("d", "gjd", "gje"))
@@ -100,6 +108,9 @@ NEAR_MISSES = {
     "probabilities as values": lambda p, s, v: [p.contract(w := softmax(s), w.named("je"), "j")],
     "softmax over queries": lambda p, s, v: [p.contract(softmax(s, "i"), v, "j")],
     "probabilities modified": lambda p, s, v: [p.contract(softmax(s) * p.input("ij"), v, "j")],
+    "probabilities rounded": lambda p, s, v: [
+        p.contract(softmax(s).cast("truncf", "bf16").cast("extf", "f32"), v, "j")
+    ],
     "sum from one": lambda p, s, v: [p.contract(softmax(s), v, "j", start=1.0)],
     "symmetric scores": lambda p, s, v: [p.contract(softmax(s + s.named("ji")), v, "j")],
     "scores shared by heads": lambda p, s, v: [p.contract(softmax(s + p.input("hj")), v, "j")],

@@ -170,7 +170,20 @@ def exp(x):
     return x.apply("math.exp")
 
 
+def rounded(x):
+    return x.cast("truncf", "bf16").cast("extf", "f32")
+
+
+def test_roundings_to_the_format_of_the_input_are_skipped():
+    program = Program(i=4, j=4)
+    x = program.input("ij", "bf16").cast("extf", "f32")
+    result = x * rounded(rsqrt((x * x).mean("j")))
+    assert found(transformed(program, [result], RECOGNIZE, 1e-2)) == ["nn.rms_norm"]
+
+
 NEAR_MISSES = {
+    "rounded sum": lambda x, y: exp(x) / rounded(exp(x).reduce("j")),
+    "rounded squares": lambda x, y: x * rsqrt(rounded(x * x).mean("j")),
     "sum of another tensor": lambda x, y: exp(x) / exp(y).reduce("j"),
     "sum from one": lambda x, y: exp(x) / exp(x).reduce("j", start=1.0),
     "times the sum": lambda x, y: exp(x) * exp(x).reduce("j"),
