@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +32,14 @@ _BYTECODE_MAGIC = b"ML\xefR"
 _ZIP_MAGIC = b"PK\x03\x04"
 _KERNEL_START = re.compile(r"(?:\s++|#[^\r\n]*+)*+(?:kernel|const)\s+[A-Za-z_]")
 
+multiverse = cache(Universe.get_multiverse)
+"""What xDSL and its plugins offer. Finding them reads a file of every installed package."""
+
 
 def context(allow_unregistered: bool = False) -> Context:
     """A context with every dialect that xDSL knows, Layline's among them, and our corrections."""
     ctx = Context(allow_unregistered=allow_unregistered)
-    stock = Universe.get_multiverse().all_dialects
+    stock = multiverse().all_dialects
     for name, factory in {**stock, **plugin.DIALECTS, **upstream.DIALECTS}.items():
         ctx.register_dialect(name, factory)
     return ctx

@@ -7,6 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from importlib.metadata import version
 from io import BytesIO
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import ClassVar
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, PassPipeline
+from xdsl.universe import Universe
 from xdsl.utils.arg_spec import ArgSpec, parse_pipeline, parse_spec
 from xdsl.utils.exceptions import (
     ArgSpecParseError,
@@ -48,6 +50,10 @@ def _log(text: object) -> None:
 
 class OptMain(xDSLOptMain):
     version_format: ClassVar[str] = f"layline-opt {version('layline')}, on xdsl {{xdsl_version}}"
+
+    @cached_property
+    def multiverse(self) -> Universe:
+        return reading.multiverse()
 
     def register_all_dialects(self) -> None:
         self.ctx = reading.context()

@@ -10,6 +10,9 @@ from collections.abc import Callable
 from layline.errors import LaylineError
 from layline.interrupts import handling_interrupt
 
+_OBJECTS_PER_COLLECTION = 400_000
+"""More than the imports make, which leave no garbage."""
+
 
 def _silence_output() -> None:
     """Exiting would flush standard output, and fail again."""
@@ -22,6 +25,7 @@ def exit_status(command: Callable[[], int]) -> int:
     Ctrl-C ends the process at once, since Python would not see it inside LLVM or a kernel. Code
     that has a file to remove or an answer to keep asks for `KeyboardInterrupt` instead.
     """
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     atexit.register(gc.freeze)  # Python would collect all the IR and modules, only to exit.
     try:
         with handling_interrupt(signal.SIG_DFL, replacing=signal.default_int_handler):
