@@ -156,6 +156,10 @@ class KernelOp(IRDLOperation):
     def schedule(self) -> Any:
         return _schedule(self.settings, self.SCHEDULE)
 
+    def code_settings(self) -> DictionaryAttr:
+        """The code depends on whether threads share it; only the host needs to know how many."""
+        return _settings({**self.schedule._asdict(), "parts": min(self.max_parts, 2)})
+
     def verify_(self) -> None:
         _verify_settings(self.settings, self.SCHEDULE)
         if not isinstance(self.body.block.last_op, ReturnOp):

@@ -13,6 +13,7 @@ from xdsl.printer import Printer
 
 from layline.dialects import memory
 from layline.dialects.diagnostics import error_at
+from layline.targets.cpu.dialect import KernelOp
 from layline.targets.cpu.llvm.cache import Entry, cached, key_for
 from layline.targets.cpu.llvm.compiler import Compiler
 from layline.targets.cpu.machine import Machine
@@ -65,11 +66,11 @@ def generate_kernel(
 def compile_kernels(
     function: func.FuncOp, compiler: Compiler
 ) -> tuple[dict[Operation, Kernel], list[bytes]]:
-    """The function's kernels and their objects. Kernels with the same text share an object."""
+    """The function's kernels and their objects. Kernels with the same code share an object."""
     kernels: dict[Operation, Kernel] = {}
     entries: dict[str, Entry] = {}
     for op, launches in launch_counts(function).items():
-        text = _text_without_names(op)
+        text = _text_that_decides_code(op)
         key = key_for(compiler, text)
         symbol, ops = f"kernel_{key}", list(op.walk())
 
@@ -97,10 +98,12 @@ def symbol_name(op: Operation) -> str:
     return name.data
 
 
-def _text_without_names(op: Operation) -> str:
+def _text_that_decides_code(op: Operation) -> str:
     anonymous = op.clone(clone_name_hints=False)
     anonymous.properties.pop("sym_name", None)
     anonymous.attributes.pop("sym_name", None)
+    if isinstance(anonymous, KernelOp):
+        anonymous.settings = anonymous.code_settings()
     text = io.StringIO()
     Printer(text, print_generic_format=True).print_op(anonymous)
     return text.getvalue()
