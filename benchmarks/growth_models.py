@@ -125,7 +125,8 @@ class Function:
         return self.op(zeros.shape, f"linalg.conv_2d_nchw_fchw {operands} ->")
 
     def concat(self, *parts: Tensor) -> Tensor:
-        shape = (parts[0].shape[0], sum(part.shape[1] or 0 for part in parts))
+        widths = [part.shape[1] or 0 for part in parts]
+        shape = (parts[0].shape[0], sum(widths) if all(widths) else None)
         names, types = _listed(parts).split(" : ")
         return self.op(shape, f"tensor.concat dim(1) {names} : ({types}) ->")
 
@@ -192,6 +193,53 @@ def _shifted(f: Function, x: Tensor, first: Tensor) -> Tensor:
         return f.op((8, count), f"tensor.extract_slice {source.name}{where} : {source.type} to")
 
     return f.concat(columns(x, 1, WIDTH - 1), columns(f.pointwise("math.tanh", first), 0, 1))
+
+
+def _growing_sequence(count: int) -> str:
+    """As a decoder's cache grows. Every size is a sum of the one before."""
+    f = Function()
+    x, step = f.argument(8, None), f.argument(8, None)
+    for _ in range(count):
+        x = f.pointwise("math.tanh", f.concat(x, step))
+    return f.text(x)
+
+
+def _padded_again(count: int) -> str:
+    f = Function()
+    x = f.argument(None, WIDTH)
+    for _ in range(count):
+        fill = "{\n^bb0(%i: index, %j: index):\ntensor.yield %zero : f32\n}"
+        x = f.op(x.shape, f"tensor.pad {x.name} low[1, 0] high[0, 0] {fill} : {x.type} to")
+    return f.text(f.pointwise("math.tanh", x))
+
+
+def _sliced_again(count: int) -> str:
+    f = Function()
+    x = f.argument(count + 8, WIDTH)
+    for rows in reversed(range(8, count + 8)):
+        where = f"{x.name}[1, 0] [{rows}, {WIDTH}] [1, 1]"
+        x = f.op((rows, WIDTH), f"tensor.extract_slice {where} : {x.type} to")
+    return f.text(x)
+
+
+def _shuffled(f: Function, x: Tensor, _: Tensor) -> Tensor:
+    """A transposition and a reshape back, whose factors never agree."""
+    turned = f.map("ij->ji", "%r = arith.negf %a0 : f32", x)
+    flat = f.op((6 * WIDTH,), f"tensor.collapse_shape {turned.name} [[0, 1]] : {turned.type} into")
+    groups = f"[[0, 1]] output_shape [6, {WIDTH}] : {flat.type} into"
+    return f.op(x.shape, f"tensor.expand_shape {flat.name} {groups}")
+
+
+def _size_arithmetic(count: int) -> str:
+    f = Function()
+    x = f.argument(None, WIDTH)
+    zero, two = (f.value(f"arith.constant {number} : index") for number in (0, 2))
+    size = rows = f.value(f"tensor.dim {x.name}, {zero} : {x.type}")
+    for _ in range(count):
+        size = f.value(f"arith.addi {size}, {rows} : index")
+        size = f.value(f"arith.divui {size}, {two} : index")
+    where = f"{x.name}[0, 0] [{size}, {WIDTH}] [1, 1]"
+    return f.text(f.op(x.shape, f"tensor.extract_slice {where} : {x.type} to"))
 
 
 def _branches(
@@ -277,6 +325,14 @@ def _folded_constants(count: int) -> str:
     return f.text(f.add(f.argument(8, WIDTH), reduce(f.add, constants)))
 
 
+def _shared_constants(count: int) -> str:
+    f = Function()
+    x = f.constant(64, WIDTH)
+    for _ in range(count):
+        x = f.add(x, f.pointwise("math.tanh", x))
+    return f.text(f.add(f.argument(64, WIDTH), x))
+
+
 def _kernel(statements: Sequence[str]) -> str:
     """`statements` define T1, T2 and so on from T0."""
     ragged = f"f32[b: B, len[b], {WIDTH}]"
@@ -324,6 +380,11 @@ FAMILIES = {
     "shared-terms": Family(_repeated(lambda f, x, _: f.add(x, f.pointwise("arith.negf", x))), 50),
     "reshape-chain": Family(_repeated(_reshaped_and_back), 60),
     "concat-chain": Family(_repeated(_shifted), 20),
+    "shuffle-chain": Family(_repeated(_shuffled, 6), 30),
+    "slice-chain": Family(_sliced_again, 120),
+    "pad-chain": Family(_padded_again, 60),
+    "growing-sequence": Family(_growing_sequence, 20),
+    "size-arithmetic": Family(_size_arithmetic, 60),
     "results": Family(_branches(lambda f, parts: parts), 50),
     "fan-in": Family(_branches(lambda f, parts: [reduce(f.add, parts)]), 50),
     "dynamic-fan-in": Family(_branches(lambda f, parts: [reduce(f.add, parts)], None), 50),
@@ -337,6 +398,7 @@ FAMILIES = {
     "nested-calls": Family(_nested_calls, 50),
     "long-body": Family(_long_body, 300),
     "constants": Family(_folded_constants, 100),
+    "shared-constants": Family(_shared_constants, 50),
     "kernel-layers": Family(_kernel_layers, 4),
     "kernel-statements": Family(_kernel_statements, 30),
 }

@@ -1,6 +1,20 @@
+import inspect
+import sys
+from functools import partial
+
+from xdsl.builder import Builder
+from xdsl.rewriter import InsertPoint
+
 import layline
+from layline.transforms.arguments.typical_sizes import TypicalSizes
 from layline.transforms.compute import extents
-from layline.transforms.compute.extents import Dim, extent_of, remembering_extents
+from layline.transforms.compute.extents import (
+    Dim,
+    extent_of,
+    extent_of_index,
+    materialize,
+    remembering_extents,
+)
 
 TYPE = "tensor<?xf32>"
 
@@ -33,3 +47,17 @@ def test_a_remembered_extent_follows_replaced_ops():
         assert extent_of(values[-1], 0) == Dim(x, 0)
         values[0].replace_all_uses_with(y)
         assert extent_of(values[-1], 0) == Dim(y, 0)
+
+
+def test_a_chain_of_pads_needs_no_recursion(request):
+    fill = f"{{ ^bb0(%i: index): tensor.yield %zero : f32 }} : {TYPE} to {TYPE}"
+    pads = (f"%t{n + 1} = tensor.pad %t{n} low[1] high[2] {fill}" for n in range(100))
+    header = f"func.func @main(%t0: {TYPE}) -> {TYPE} {{\n%zero = arith.constant 0.0 : f32"
+    (function,) = layline.parse("\n".join([header, *pads, f"return %t100 : {TYPE}", "}"])).ops
+    last = function.body.block.last_op
+    padded = Dim(last.operands[0], 0)
+    request.addfinalizer(partial(sys.setrecursionlimit, sys.getrecursionlimit()))
+    sys.setrecursionlimit(len(inspect.stack(0)) + 80)
+    assert TypicalSizes(function, ["arg0=7"])(padded) == 7
+    total = materialize(Builder(InsertPoint.before(last)), padded)
+    assert list(map(extent_of_index, total.op.operands)) == [Dim(function.args[0], 0), 300]

@@ -34,6 +34,8 @@ class TypicalSizes:
         }
         self._scalars: dict[SSAValue, np.ndarray] = {}
         for op in function.body.blocks[0].ops:
+            if isinstance(op, tensor.PadOp):  # In order, so that a chain of them is followed once.
+                self._shapes[op.result] = self.shape(op.source)
             if not op.results or not all(_is_integer(result) for result in op.results):
                 continue
             if isinstance(op, tensor.DimOp | memref.DimOp):
@@ -61,7 +63,7 @@ class TypicalSizes:
         match op := value.owner:
             case tensor.CollapseShapeOp():
                 return prod(self(extent_of(op.src, part)) for part in groups_of(op)[axis])
-            case tensor.PadOp():
+            case tensor.PadOp() if value not in self._shapes:
                 return self(extent_of(op.source, axis))
         hint = self._shapes.get(value, ())
         return hint[axis] if axis < len(hint) else UNKNOWN_EXTENT

@@ -142,14 +142,23 @@ def materialize(builder: Builder, extent: Extent) -> SSAValue:
     if isinstance(op, tensor.CollapseShapeOp):
         combine, parts = arith.MuliOp, [extent_of(op.src, i) for i in groups_of(op)[extent.axis]]
     elif isinstance(op, tensor.PadOp):
-        combine, parts = arith.AddiOp, [extent_of(op.source, extent.axis)]
-        parts += [amount for amount in _padding(op, extent.axis) if amount != 0]
+        combine, parts = arith.AddiOp, _summands(extent)
     else:
         return builder.insert(tensor.DimOp(extent.tensor, materialize(builder, extent.axis))).result
     total = materialize(builder, parts[0])
     for part in parts[1:]:
         total = builder.insert(combine(total, materialize(builder, part))).result
     return total
+
+
+def _summands(extent: Extent) -> list[Extent]:
+    """The extent before any number of pads in a row, and what they add."""
+    amounts: list[int | SSAValue] = []
+    while isinstance(extent, Dim) and isinstance(op := extent.tensor.owner, tensor.PadOp):
+        amounts += _padding(op, extent.axis)
+        extent = extent_of(op.source, extent.axis)
+    static = sum(amount for amount in amounts if isinstance(amount, int))
+    return [extent, *filter(None, [static, *(n for n in amounts if not isinstance(n, int))])]
 
 
 def static_shape(extents: Sequence[Extent]) -> tuple[int, ...]:
