@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import Max, Min
 
 from layline.errors import LaylineError
 from layline.parser.pytorch.sizes import Size, expression_of, plain
@@ -97,6 +98,10 @@ def unsqueezed_sizes(program: ExportedProgram) -> list[Size]:
 
 def holds_from(least: int, guard: Size) -> bool:
     """Whether the guard holds wherever every size is at least `least`."""
+    if len(extremes := guard.atoms(Min, Max)) == 1:  # It equals one of its arguments.
+        (extreme,) = extremes
+        if all(holds_from(least, guard.xreplace({extreme: x})) for x in extreme.args):
+            return True
     larger = {s: sympy.Dummy(integer=True, nonnegative=True) + least for s in guard.free_symbols}
     if getattr(guard, "rel_op", None) == "!=":
         return bool(sympy.expand((guard.lhs - guard.rhs).xreplace(larger)).is_nonzero)
