@@ -168,6 +168,32 @@ def test_a_shortcut_for_size_one_needs_no_check():
     assert_close(compiled(module, torch.randn(2, 5))(x), x)
 
 
+def test_a_slice_of_a_table_may_have_size_one():
+    def forward(self, x):
+        rows = self.table[: x.shape[0]]
+        return rows + x if rows.shape[0] == 1 else x + rows
+
+    model = compiled(module_of(forward, table=torch.ones(9)), torch.ones(4))
+    assert model(torch.ones(1)).tolist() == [2]
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:The tensor attributes")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 6, 2, proj_size=3, bidirectional=True),
+        lambda: nn.GRU(4, 5, 2, batch_first=True),
+        lambda: nn.RNN(4, 5, nonlinearity="relu", bias=False),
+    ],
+)
+def test_recurrent_layers_go_on_from_given_states(make):
+    module, x = make().requires_grad_(False), torch.randn(3, 2, 4)
+    states = module(x)[1]
+    assert_close(compiled(module, x, states)(x, states), module(x, states))
+    program = torch.export.export(module, (x,))
+    assert_close(layline.compile(program, target="reference")(x), module(x))
+
+
 def test_an_index_out_of_range_is_an_error():
     model = compiled(nn.Embedding(10, 4), torch.tensor([[1, 2]]), target="cpu")
     for index in (10, -1):

@@ -4,7 +4,7 @@ import inspect
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import NoneType
@@ -15,7 +15,6 @@ import torch
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from xdsl.dialects.builtin import ModuleOp
 
@@ -26,6 +25,7 @@ from layline.parser.pytorch.locations import LineRecorder, Locations
 from layline.parser.pytorch.sizes import SYMBOLIC, Size, expression_of
 from layline.pytorch.inputs import Inputs
 from layline.pytorch.probes import Probe, all_hold
+from layline.pytorch.shortcuts import Shortcuts
 
 Dynamic = bool | Mapping[int | str, Sequence[int]] | None
 Axes = list[set[int]]
@@ -115,18 +115,6 @@ def from_module(
     raise _export_error(failure) from failure
 
 
-class _IdleDropout(TorchFunctionMode):
-    """Outside training, dropout returns its input. Export would copy it, and so hide from the
-    input any later write to the result."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if func is torch.nn.functional.dropout and kwargs and kwargs.get("training") is False:
-            return args[0]
-        return func(*args, **(kwargs or {}))
-
-
 class _Flat(torch.nn.Module):
     """The module as a function from a list of tensors to a list of outputs."""
 
@@ -146,7 +134,7 @@ class _Flat(torch.nn.Module):
         if "use_cache" in list(parameters)[len(args) :] and "past_key_values" not in kwargs:
             kwargs = {"use_cache": False, **kwargs}
         try:
-            with _IdleDropout(), LineRecorder(inspect.currentframe()):
+            with Shortcuts(), LineRecorder(inspect.currentframe()):
                 outputs, spec = pytree.tree_flatten(self.module(*args, **kwargs))
         except GuardOnDataDependentSymNode as error:  # Export would print the whole graph.
             raise _export_error(error) from error

@@ -39,7 +39,7 @@ def _common_dtype(*operands: Operand) -> torch.dtype:
     return torch.result_type(*map(stand_in, operands))
 
 
-def _sigmoid(x: Scalar) -> Scalar:
+def sigmoid(x: Scalar) -> Scalar:
     return 1 / (1 + (-x).call("math.exp"))
 
 
@@ -114,7 +114,7 @@ _ARITHMETIC: dict[str, Function] = {
     "relu": lambda x: x.maximum(0),
     "relu6": lambda x: x.maximum(0).minimum(6),
     "leaky_relu": lambda x, slope: (x > 0).where(x, x * slope),
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
     "silu": lambda x: x / (1 + (-x).call("math.exp")),
     "hardsigmoid": _hard_sigmoid,
     "hardswish": lambda x: x * _hard_sigmoid(x),

@@ -130,10 +130,10 @@ def _select_scatter(b: Builder, x: Tensor, part: Tensor, dim: int, index: Size) 
 
 @lowers("cat concat concatenate prims.cat")
 def _cat(b: Builder, parts: Sequence[Tensor], dim: int) -> Tensor:
-    return _joined(b, parts, dim % len(b.result.shape), b.result.shape)
+    return joined(b, parts, dim % len(b.result.shape), b.result.shape)
 
 
-def _joined(b: Builder, parts: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
+def joined(b: Builder, parts: Sequence[Tensor], axis: int, shape: Shape) -> Tensor:
     dtype = b.result.dtype
     # PyTorch skips an empty vector whatever the rank of the others.
     parts = [b.convert(x, dtype) for x in parts if x.rank == len(shape) and x.shape[axis] != 0]
@@ -176,7 +176,7 @@ def _pad(b: Builder, x: Tensor, amounts: Sequence[Size], mode: str, value: Size 
     for axis, low, high in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
         size = x.shape[axis]
         parts = b.slice(x, axis, size - low, low), x, b.slice(x, axis, 0, high)
-        x = _joined(b, parts, axis, (*x.shape[:axis], size + low + high, *x.shape[axis + 1 :]))
+        x = joined(b, parts, axis, (*x.shape[:axis], size + low + high, *x.shape[axis + 1 :]))
     return x
 
 
