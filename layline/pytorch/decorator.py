@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, overload
 
@@ -9,6 +10,11 @@ from layline import api
 from layline.errors import LaylineError
 
 _NOT_OPTIONS = ("model", "example_inputs", "entry", "weights")
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations may name what is imported only for type checkers."""
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 class Kernel:
@@ -21,7 +27,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options = function, {"dynamic": False, **options}
-        self._signature = inspect.signature(function)
+        self._signature = _signature_of(function)
         self._models: dict[Hashable, api.Model] = {}
         self.model: api.Model | None = None
         """The compiled model that the latest call ran."""
@@ -113,7 +119,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
         def gemv(matrix, vector):
             return matrix @ vector
     """
-    known = [name for name in inspect.signature(api.compile).parameters if name not in _NOT_OPTIONS]
+    known = [name for name in _signature_of(api.compile).parameters if name not in _NOT_OPTIONS]
     if unknown := [name for name in options if name not in known]:
         raise LaylineError(f"unknown option '{unknown[0]}'; the options are {', '.join(known)}")
     if function is None:

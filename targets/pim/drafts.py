@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from heapq import heappop, heappush
-from itertools import count, groupby, islice, product
+from itertools import count, groupby, product
 from math import inf, prod
-from operator import add, itemgetter, le
+from operator import add, itemgetter
+
+import numpy as np
 
 from layline.targets.pim.estimates import Task, merge_cost
 from layline.targets.pim.host import predict_transfer
@@ -163,15 +165,17 @@ def _undominated(task: Task, plans: Iterable[Worked], most_work: Limit) -> Itera
     """
     rivals = 1 if task.machine.kind == AIM else 4  # AiM neither reorders nor refreshes.
     kept: dict[tuple[float, ...], set[tuple[int, ...]]] = {}
+    table = np.empty(0)  # The keys of `kept`, as rows.
     for amount, equals in groupby(plans, itemgetter(0)):
         if amount > most_work():
             return
         burdened = ((_burdens(task, each), each) for _, each in equals if fits(task, each))
         for burdens, tilings in sorted(burdened, key=itemgetter(0)):
             own = (amount, *burdens)
-            better = (other for other in kept if all(map(le, other, own, strict=True)))
-            if own not in kept and len(list(islice(better, rivals))) == rivals:
-                continue
+            if own not in kept:
+                if len(kept) >= rivals and np.count_nonzero((table <= own).all(1)) >= rivals:
+                    continue
+                table = np.append(table, own).reshape(-1, len(own))
             loops = tuple(n for t in tilings for n in t.shares if task.machine.kind == ATTACC)
             if loops not in kept.setdefault(own, set()):
                 kept[own].add(loops)

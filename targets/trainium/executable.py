@@ -82,6 +82,8 @@ class StaticExecutable(_Simulated):
         if self._constants is not None:
             arrays = self._signature.check(arguments)
             results = tuple(Core(self._program, self._constants, arrays).run())
+        elif arguments:  # Timing needs none, but wrong ones would pass for having been timed.
+            self._signature.check(arguments)
         if self._options.trace is not None and self._trace is not None:
             with replacing(self._options.trace) as path:
                 path.write_text(self._trace, encoding="utf-8")

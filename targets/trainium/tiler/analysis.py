@@ -8,7 +8,7 @@ from typing import NamedTuple
 from layline.targets.trainium.tiler.normalize import Scan, factors_of, reducer_of
 from layline.targets.trainium.tiler.views import SINGLE
 from layline.transforms.compute.expressions import Apply, Expr, walk
-from layline.transforms.compute.formulas import Fold, Formula
+from layline.transforms.compute.formulas import Carried, Fold, Formula
 
 _RECURSION = 100
 
@@ -31,7 +31,7 @@ class Analysis:
         self.reducers = {fold: reducer_of(fold) for fold in formula.folds}
         for fold in (fold for fold in formula.folds if not self.reducers[fold]):
             for expr in walk(*fold.updates):  # What is carried varies with every outer loop.
-                if self.free[expr].issuperset(fold.loops):
+                if expr in self._with_carried and self.free[expr].issuperset(fold.loops):
                     self.free[expr] |= self.free[fold]
         # Computed first and in order, so that a long body needs no deep recursion.
         self.milestones = [
@@ -47,9 +47,16 @@ class Analysis:
 
     @cached_property
     def with_folds(self) -> set[Expr]:
+        return self._containing(Fold)
+
+    @cached_property
+    def _with_carried(self) -> set[Expr]:
+        return self._containing(Carried)
+
+    def _containing(self, kind: type[Expr]) -> set[Expr]:
         found: set[Expr] = set()
         for expr in self.formula.expressions:
-            if isinstance(expr, Fold) or not found.isdisjoint(expr.children):
+            if isinstance(expr, kind) or not found.isdisjoint(expr.children):
                 found.add(expr)
         return found
 

@@ -1,5 +1,6 @@
 """Writes folds: products on the tensor engine, reductions, and recurrences."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 
@@ -34,6 +35,7 @@ from layline.transforms.compute.expressions import (
 from layline.transforms.compute.formulas import Fold
 
 _PRODUCT_ROOM = 4  # A sum on the tensor engine is spread over the partitions, so may be longer.
+_SHORT_ROW = 64  # An instruction on a row this short mostly waits for the one before it.
 
 
 class FoldEmitter(Emitter):
@@ -93,6 +95,8 @@ class FoldEmitter(Emitter):
     def _fold(self, fold: Fold, scope: Scope, along: int) -> View:
         if product := self.analysis.product(fold, along, self.depth):
             return self._product(fold, product, scope, along)
+        if factors := self._rows_and_scales(fold, scope, along):
+            return self._scaled_sum(fold, factors, scope, along)
         if reducer := self.analysis.reducers[fold]:
             return self._reduction(fold, *reducer, scope, along)
         key = fold.loops, fold.children, along
@@ -100,6 +104,37 @@ class FoldEmitter(Emitter):
             for position, view in enumerate(self._recurrence(fold, scope, along)):
                 scope.known[key, position] = view
         return scope.known[key, fold.result]
+
+    def _rows_and_scales(self, fold: Fold, scope: Scope, along: int) -> list[Expr] | None:
+        """The factors of a sum whose terms each scale a row by one number for each partition."""
+        factors, kept = self.analysis.factors.get(fold), self._axes(fold, scope, along)
+        if not factors or working_dtype(fold.type) != F32 or not self.hoists:
+            return None
+        rows, scales = sorted(factors, key=lambda each: self.free[each].isdisjoint(kept))
+        is_plain = self.analysis.with_folds.isdisjoint(factors)
+        is_suited = is_plain and _SHORT_ROW < scope.volume(kept) <= BANK_ELEMENTS
+        return [rows, scales] if is_suited and self.free[scales].isdisjoint(kept) else None
+
+    def _scaled_sum(self, fold: Fold, factors: Sequence[Expr], scope: Scope, along: int) -> View:
+        """As in a depthwise convolution. With the total in PSUM, a term takes the vector engine
+        one pass, where multiplying in SBUF and then reducing takes three."""
+        mover, kept = self.mover, self._axes(fold, scope, along)
+        total = mover.tile(scope, along, kept, F32, PSUM)
+        mover.move(total, self.value(fold.inits[0], scope, along), scope)
+        room = max(1, self.fold_room * _PRODUCT_ROOM // scope.volume(kept))
+        blocks = fitting_steps(scope, fold.loops, room, FREE_AXES)
+        with scope.split(blocks.items(), is_block=True) as block:
+            staged = [self._factor(factor, block, along, along) for factor in factors]
+            with block.split((loop, 1) for loop in fold.loops) as point:
+                rows, scales = (
+                    view or self.value(factor, point, along)
+                    for view, factor in zip(staged, factors, strict=True)
+                )
+                running = total.pattern(point, along, kept)
+                terms = rows.pattern(point, along, kept), scales.pattern(point, along, [])
+                steps = ("mulf", "addf")
+                mover.emit(point, "scalar_tensor_tensor", [running], (*terms, running), steps=steps)
+        return total
 
     def _reduction(self, fold: Fold, step: str, term: Expr, scope: Scope, along: int) -> View:
         mover, kept, dtype = self.mover, self._axes(fold, scope, along), working_dtype(fold.type)

@@ -78,10 +78,18 @@ def test_lowered_ir_of_every_instruction_survives_printing():
 def test_the_objective_is_the_solvers_and_the_prediction_is_near():
     remarks = []
     with handling_remarks(lambda _, message: remarks.append(message)):
-        figures = compiled("mlp", timing_only=True).statistics()
+        model = compiled("mlp", timing_only=True)
+    figures = model.statistics()
     (objective,) = (int(m[1]) for each in remarks if (m := re.match(r"layouts cost (\d+)", each)))
     assert figures["objective_cycles"] == pytest.approx(objective, rel=0.02)
     assert figures["predicted_cycles"] == pytest.approx(figures["cycles"], rel=0.1)
+
+
+def test_arguments_are_checked_also_when_only_timing():
+    model, ((x,), _) = compiled("mlp", timing_only=True), load_case("mlp")
+    assert model(x) is None
+    with pytest.raises(layline.LaylineError, match="arg0"):
+        model(x[1:])
 
 
 def many_live_tensors(count):

@@ -196,7 +196,8 @@ def test_a_norm_sums_across_the_partitions(case):
     assert "matmul" in opcodes(check(layer_norm(*case)))
 
 
-def test_a_sum_of_gathered_rows_loads_them_whole():
+@pytest.mark.parametrize("step", ["addf", "subf"])
+def test_a_fold_of_gathered_rows_loads_them_whole(step):
     ids, table, sums = "tensor<128x8xindex>", "tensor<50x64xf32>", "tensor<128x64xf32>"
     text = f"""func.func @main(%ids: {ids}, %table: {table}, %start: {sums}) -> {sums} {{
       %r = linalg.generic {{
@@ -206,7 +207,7 @@ def test_a_sum_of_gathered_rows_loads_them_whole():
       ^bb0(%id: index, %total: f32):
         %j = linalg.index 1 : index
         %x = tensor.extract %table[%id, %j] : {table}
-        %sum = arith.addf %total, %x : f32
+        %sum = arith.{step} %total, %x : f32
         linalg.yield %sum : f32
       }} -> {sums}
       return %r : {sums}
@@ -215,6 +216,19 @@ def test_a_sum_of_gathered_rows_loads_them_whole():
     floats = (rng.random((rows, 64), np.float32) for rows in (50, 128))
     figures = check(text, [rng.integers(50, size=(128, 8)), *floats]).statistics()
     assert figures["dma_bytes"] / (figures["dma_use"] * figures["cycles"]) > 30, "of 97 at best"
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16"])
+def test_a_depthwise_convolution_takes_one_pass_for_each_tap(precision):
+    x, w, y = (f"tensor<{shape}xf32>" for shape in ("1x130x24x24", "130x5x5", "1x130x20x20"))
+    text = f"""func.func @main(%x: {x}, %w: {w}, %y: {y}) -> {y} {{
+      %r = linalg.depthwise_conv_2d_nchw_chw ins(%x, %w : {x}, {w}) outs(%y : {y}) -> {y}
+      return %r : {y}
+    }}"""
+    tolerance = 3e-2 if precision == "bf16" else None
+    figures = check(text, tolerance=tolerance, precision=precision).statistics()
+    one_pass = 2 * 25 * 400 * 2.5  # Chunks of channels, taps, pixels, and the slower clock.
+    assert figures["vector_use"] * figures["cycles"] < 1.2 * one_pass
 
 
 def test_a_quotient_that_is_exact_stays_exact():
