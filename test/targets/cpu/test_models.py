@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,9 +15,18 @@ from layline.solvers.layout import STRATEGIES
 from layline.targets.cpu.target import CpuPipeline
 
 
+@cache
+def compiled(path):
+    return layline.compile(path, threads=2)
+
+
 @pytest.mark.parametrize(("model", "data"), MODEL_CASES, ids=lambda path: path.name)
 def test_model_matches_its_framework(model, data):
-    assert main(["run", str(model), "--inputs", str(data), "--check"]) == 0
+    inputs, expected = load_case(data)
+    if "bf16" in model.name:  # The command reads the file's f32 as bf16.
+        assert main(["run", str(model), "--inputs", str(data), "--check"]) == 0
+    else:
+        assert_close(compiled(model)(*inputs), expected)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -25,7 +35,7 @@ def test_every_strategy_gives_the_same_answer(strategy):
     assert_close(layline.compile(MODELS / "unet.mlir", layout=strategy)(*inputs), expected)
 
 
-@pytest.mark.parametrize("name", ["llama_block", "mlp_dynamic.2"])
+@pytest.mark.parametrize("name", ["jax_attention", "mlp_dynamic.2"])
 def test_ir_printed_after_any_pass_still_runs(name):
     inputs, expected = load_case(name)
     module = layline.parse(MODELS / f"{name.split('.')[0]}.mlir")
@@ -42,9 +52,9 @@ def test_a_dumped_problem_can_be_solved(tmp_path, capsys):
     assert '"optimal": true' in capsys.readouterr().out
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def bert():
-    return layline.compile(MODELS / "bert_dynamic.mlir", threads=2)
+    return compiled(MODELS / "bert_dynamic.mlir")
 
 
 def test_an_empty_batch(bert):
@@ -117,4 +127,4 @@ def test_nan_and_infinity_spread_as_on_the_reference(name, argument, special):
     inputs, _ = load_case(name)
     inputs[argument].flat[: 12 if argument else 1] = special
     path = MODELS / f"{name}.mlir"
-    assert_close(layline.compile(path)(*inputs), evaluate(path, inputs))
+    assert_close(compiled(path)(*inputs), evaluate(path, inputs))

@@ -1,0 +1,7 @@
+import gc
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector the millions of objects that importing PyTorch leaves."""
+    gc.freeze()
+    gc.set_threshold(100_000)
