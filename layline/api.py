@@ -1,5 +1,7 @@
 """`layline.compile`."""
 
+from __future__ import annotations  # So that `inspect` needs no PyTorch.
+
 import sys
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """A compiled model, as `layline.compile` and `layline.load` return it."""
 
+from __future__ import annotations  # So that `inspect` needs no PyTorch.
+
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
