@@ -105,7 +105,7 @@ class Nodes:
             and with_halo(row_major(op.result), op)
         ):
             return Node(op, values, _view(values, _without_halo, partial(self._with_halo, op)))
-        if isinstance(op, func.ReturnOp):
+        if isinstance(op, func.ReturnOp | tensor.CastOp):
             return Node(op, values, _fixed(values))
         traits = tuple((self._sizes.shape(value), is_free(value)) for value in values)
         key = fingerprint([op], outside), traits

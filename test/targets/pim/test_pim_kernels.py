@@ -322,3 +322,14 @@ def test_a_halo_is_never_in_the_banks():
     source = source.replace(f"%arg0: {large}", f"%x: {small}").replace("{", padding, 1)
     inputs = [*normal((300, 7)), np.zeros(300, np.float32)]
     run_checked(source, inputs, resident=0, layout="rule")
+
+
+def test_a_cast_never_changes_the_layout():
+    source = """func.func @main(%x: tensor<?x300xf32>) -> tensor<200x300xf32> {
+      %cast = tensor.cast %x : tensor<?x300xf32> to tensor<200x300xf32>
+      %pinned = layout.pin %cast as #layout.tiled<(d1, d0)> : tensor<200x300xf32>
+      return %pinned : tensor<200x300xf32>
+    }"""
+    printed, x = to_text(layline.compile(source, target="pim").module), normal((200, 300))[0]
+    x = x.astype(np.float32)
+    np.testing.assert_array_equal(layline.compile(printed, target="pim")(x), x)
