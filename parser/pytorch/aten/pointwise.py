@@ -6,12 +6,13 @@ from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
+import sympy
 import torch
 
 from layline.parser.pytorch.aten.table import lowers
-from layline.parser.pytorch.builder import Builder, Operand, Tensor
+from layline.parser.pytorch.builder import Builder, Meta, Operand, Tensor
 from layline.parser.pytorch.scalars import Scalar, UnsupportedError, working_dtype
-from layline.parser.pytorch.sizes import Size, dtype_of_number
+from layline.parser.pytorch.sizes import Size, dtype_of_number, is_static, plain
 
 Function = Callable[..., Scalar]
 
@@ -287,5 +288,11 @@ def _progression(b: Builder, *_: Any, start: Size, step: Size, **__: Any) -> Ten
 
 @lowers("arange")
 def _arange(b: Builder, *bounds: Size, **_: Any) -> Tensor:
-    start = bounds[0] if len(bounds) > 1 else 0
-    return _progression(b, start=start, step=bounds[2] if len(bounds) > 2 else 1)
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    (count,), dtype = b.result
+    # PyTorch leaves the count as a rounded quotient, even where a dynamic step divides the range.
+    if not is_static(count) and isinstance(step, sympy.Expr) and step.is_integer:
+        if (quotient := sympy.cancel((end - start) / step)).is_integer:
+            b.sizes.known[count] = plain(quotient)
+            b.results = [Meta((plain(quotient),), dtype)]
+    return _progression(b, start=start, step=step)
