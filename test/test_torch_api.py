@@ -371,6 +371,26 @@ def test_a_result_of_an_unknown_class_is_refused():
         compiled(module_of(lambda self, x: SimpleNamespace(y=x)), torch.zeros(2))
 
 
+def test_an_argument_whose_attributes_may_change_is_refused():
+    module, box = module_of(lambda self, x, box: x + box.y), SimpleNamespace(y=torch.ones(2))
+    with pytest.raises(LaylineError, match="box is a SimpleNamespace"):
+        compiled(module, torch.zeros(2), box)
+
+
+def test_annotations_may_name_what_only_type_checkers_import():
+    def forward(self, x: Unimported):  # noqa: F821
+        return x + 1
+
+    assert compiled(module_of(forward), torch.zeros(2))(torch.ones(3)).tolist() == [2, 2, 2]
+
+
+def test_bags_of_one_dynamic_length_read_only_their_own_entries():
+    module, ids = nn.EmbeddingBag(9, 4, mode="sum"), torch.randint(9, (5, 40))
+    model = compiled(module, ids[:2, :3])
+    assert_close(model(ids), module(ids))
+    assert sum(op.name == "tensor.extract" for op in model.module.walk()) == 1
+
+
 def test_mistakes_in_options_are_named():
     with pytest.raises(LaylineError, match="needs example_inputs"):
         layline.compile(mlp())

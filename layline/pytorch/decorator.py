@@ -2,19 +2,14 @@
 
 import functools
 import inspect
-from annotationlib import Format
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, overload
 
 from layline import api
 from layline.errors import LaylineError
+from layline.pytorch.signatures import signature_of
 
 _NOT_OPTIONS = ("model", "example_inputs", "entry", "weights")
-
-
-def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    """Its annotations may name what is imported only for type checkers."""
-    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 class Kernel:
@@ -27,7 +22,7 @@ class Kernel:
     def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._options = function, {"dynamic": False, **options}
-        self._signature = _signature_of(function)
+        self._signature = signature_of(function)
         self._models: dict[Hashable, api.Model] = {}
         self.model: api.Model | None = None
         """The compiled model that the latest call ran."""
@@ -119,7 +114,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
         def gemv(matrix, vector):
             return matrix @ vector
     """
-    known = [name for name in _signature_of(api.compile).parameters if name not in _NOT_OPTIONS]
+    known = [name for name in signature_of(api.compile).parameters if name not in _NOT_OPTIONS]
     if unknown := [name for name in options if name not in known]:
         raise LaylineError(f"unknown option '{unknown[0]}'; the options are {', '.join(known)}")
     if function is None:

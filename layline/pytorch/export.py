@@ -26,6 +26,7 @@ from layline.parser.pytorch.sizes import SYMBOLIC, Size, expression_of
 from layline.pytorch.inputs import Inputs
 from layline.pytorch.probes import Probe, all_hold
 from layline.pytorch.shortcuts import Shortcuts
+from layline.pytorch.signatures import signature_of
 
 Dynamic = bool | Mapping[int | str, Sequence[int]] | None
 Axes = list[set[int]]
@@ -130,8 +131,9 @@ class _Flat(torch.nn.Module):
     def forward(self, *tensors: torch.Tensor) -> list[Any]:
         args, kwargs = self.inputs.arguments(tensors)
         # A Hugging Face model would otherwise return a cache object, which export cannot.
-        parameters = inspect.signature(self.module.forward).parameters
-        if "use_cache" in list(parameters)[len(args) :] and "past_key_values" not in kwargs:
+        parameters = signature_of(self.module.forward).parameters
+        has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
+        if "use_cache" in list(parameters)[len(args) :] and not has_cache:
             kwargs = {"use_cache": False, **kwargs}
         try:
             with Shortcuts(), LineRecorder(inspect.currentframe()):

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Mapping, Sequence
+from enum import Enum
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils import _pytree as pytree
 from layline.errors import LaylineError
 from layline.parser.pytorch.guards import user_inputs
 from layline.parser.pytorch.program import is_variable
+from layline.pytorch.signatures import signature_of
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -61,14 +63,22 @@ class Inputs:
         if example is None:
             raise LaylineError("compiling a torch.nn.Module needs example_inputs")
         args, kwargs = split_example(example)
-        signature = inspect.signature(module.forward)
+        signature = signature_of(module.forward)
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
             name = type(module).__name__
             raise LaylineError(f"example_inputs do not fit {name}.forward: {error}") from None
         names = [name for name, p in signature.parameters.items() if p.kind in _POSITIONAL]
-        return cls(names, args, kwargs)
+        inputs = cls(names, args, kwargs)
+        for name, leaf in zip(inputs.leaf_names, inputs._leaves, strict=True):
+            # Tracing would freeze its attributes, and leave fake tensors in those it writes to.
+            if hasattr(leaf, "__dict__") and not (callable(leaf) or isinstance(leaf, Enum)):
+                raise LaylineError(
+                    f"{name} is a {type(leaf).__name__}, which PyTorch cannot take apart; pass "
+                    "tensors, or see torch.export.register_dataclass"
+                )
+        return inputs
 
     @classmethod
     def of_program(cls, program: ExportedProgram) -> Self:
