@@ -291,8 +291,8 @@ def _arange(b: Builder, *bounds: Size, **_: Any) -> Tensor:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     (count,), dtype = b.result
     # PyTorch leaves the count as a rounded quotient, even where a dynamic step divides the range.
-    if not is_static(count) and isinstance(step, sympy.Expr) and step.is_integer:
-        if (quotient := sympy.cancel((end - start) / step)).is_integer:
-            b.sizes.known[count] = plain(quotient)
-            b.results = [Meta((plain(quotient),), dtype)]
+    is_rounded = not is_static(count) and isinstance(step, sympy.Expr) and step.is_integer
+    if is_rounded and (quotient := sympy.cancel((end - start) / step)).is_integer:
+        b.sizes.known[count] = plain(quotient)
+        b.results = [Meta((plain(quotient),), dtype)]
     return _progression(b, start=start, step=step)
