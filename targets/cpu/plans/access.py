@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from itertools import pairwise
 from math import prod
 
@@ -36,6 +36,12 @@ class Placed:
     size_of: Callable[[Extent], int]
     """Representative sizes. They may steer a choice, but nothing may rest on them."""
 
+    @cached_property
+    def _typical_shape(self) -> Callable[[SSAValue], tuple[int, ...]]:
+        """Planning asks for each tensor's many times, and a dynamic size is slow to trace."""
+        size_of = self.size_of
+        return cache(lambda tensor: tuple(map(size_of, extents_of(tensor))))
+
     def size(self, loop: int) -> int:
         return prod(map(self.size_of, self.formula.extents[loop]))
 
@@ -43,7 +49,7 @@ class Placed:
         return prod(map(self.size, loops))
 
     def bytes_of(self, tensor: SSAValue) -> int:
-        return prod(map(self.size_of, extents_of(tensor))) * dtype_of(tensor.type).itemsize
+        return prod(self._typical_shape(tensor)) * dtype_of(tensor.type).itemsize
 
     def bandwidth(self, footprint: float) -> float:
         return bandwidth(self.machine, footprint)
@@ -111,7 +117,7 @@ class Placed:
     def distance(self, access: Access, loop: int, trips: int = 1) -> float:
         """Roughly how many elements the access moves in so many trips of `loop`."""
         layout = self.layouts[access.tensor]
-        shape = tuple(map(self.size_of, extents_of(access.tensor)))
+        shape = self._typical_shape(access.tensor)
         total = 0
         for dim, index in enumerate(access.indices):
             if (step := self.step(index, loop)) != 0:
