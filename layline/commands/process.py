@@ -19,6 +19,15 @@ def _silence_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _skip_last_collection() -> None:
+    """Python would collect all the IR and modules, only to exit. But Triton, which PyTorch may
+    have imported, prints what is left uncollected as leaks."""
+    if "triton" in sys.modules:
+        gc.unfreeze()
+    else:
+        gc.freeze()
+
+
 def exit_status(command: Callable[[], int]) -> int:
     """Runs `command`, which should do its slow imports itself.
 
@@ -26,7 +35,7 @@ def exit_status(command: Callable[[], int]) -> int:
     that has a file to remove or an answer to keep asks for `KeyboardInterrupt` instead.
     """
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
-    atexit.register(gc.freeze)  # Python would collect all the IR and modules, only to exit.
+    atexit.register(_skip_last_collection)
     try:
         with handling_interrupt(signal.SIG_DFL, replacing=signal.default_int_handler):
             try:
