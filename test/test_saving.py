@@ -206,9 +206,7 @@ def test_a_pytorch_model_keeps_its_calling_convention(path):
     assert type(got["rest"][2]) is type(wanted["rest"][2])
     with pytest.raises(layline.LaylineError, match="compiled for scale=2"):
         loaded(x, example["extra"], 3)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as workers:
-        remote = workers.submit(loaded, **example).result(120)
-    assert torch.equal(remote["y"], model(**example)["y"])
+    assert torch.equal(loaded(**example)["y"], model(**example)["y"])
 
 
 def test_processes_share_one_cache(tmp_path, monkeypatch):

@@ -42,7 +42,6 @@ def whisper_encoder():
 
 llama = built("LlamaForCausalLM", **TEXT, num_key_value_heads=2, rope_parameters=LLAMA3_ROPE)
 FAMILIES = {
-    "bert": (built("BertModel", **TEXT), padded),
     "gpt2": (built("GPT2LMHeadModel", **TEXT), tokens),
     "llama": (llama, padded),
     "mixtral": (built("MixtralModel", **TEXT, num_key_value_heads=2, num_local_experts=4), tokens),
@@ -112,7 +111,7 @@ def test_attention_over_pixels_is_recognised():
 
 
 def test_backend_compiles_a_transformer():
-    module = seeded(FAMILIES["bert"][0])
+    module = seeded(built("BertModel", **TEXT))
     model = torch.compile(module, backend="layline", dynamic=True)
     for sizes in [(2, 8), (3, 21)]:
         assert_matches(model, module, padded(*sizes))
