@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import stat
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
@@ -111,12 +112,20 @@ def decode_text(data: bytes | bytearray, where: Location) -> str:
         raise LaylineError("the file is not UTF-8 text", where._replace(line=line)) from None
 
 
+def _is_special(path: Path) -> bool:
+    """Unlike `Path.exists`, this raises for a name that no file could have."""
+    try:
+        return not stat.S_ISREG(path.stat().st_mode)
+    except FileNotFoundError:
+        return False
+
+
 @contextmanager
 def _scratch_for(path: PathLike) -> Iterator[tuple[Path, Path]]:
     """A path to write, which is gone after the block, and the file that it is meant to become."""
     target = Path(file_name(path))
     try:
-        if target.exists() and not target.is_file():  # A device or pipe cannot be replaced.
+        if _is_special(target):  # A device or pipe cannot be replaced.
             yield target, target
             return
         target = Path(os.path.realpath(target))

@@ -171,7 +171,8 @@ def test_an_overlap_gives_wrong_numbers():
     original = apply_passes(chain(8), [])
     planned = apply_passes(original, PLAN)
     first, second, *_ = (op for op in planned.walk() if isinstance(op, memory.BufferOp))
-    second.operands, second.properties = first.operands, dict(first.properties)
+    second.set_operands(first.operands)
+    second.properties = dict(first.properties)
     with pytest.raises(AssertionError):
         assert_close(evaluate(planned, vectors(8)), evaluate(original, vectors(8)))
 
