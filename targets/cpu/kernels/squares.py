@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping
 from functools import partial, reduce
 
+from layline.targets.cpu.kernels.microkernel import CACHE_LINE
 from layline.targets.cpu.kernels.scope import Lanes, Scope
 from layline.targets.cpu.llvm.builder import Index
 from layline.targets.cpu.llvm.transposes import transposed
 from layline.targets.cpu.llvm.types import Value, register_type
 from layline.targets.cpu.plans.loops import native_lanes, transposed_reads
 from layline.transforms.compute.expressions import Expr, Read
+from layline.transforms.compute.formulas import Access
+from layline.transforms.compute.indexing import Affine
 
 _BLOCK_ROWS, _BLOCK_COLUMNS = 64, 16
 _SMALL_BODY = 8  # Expressions, for which a square's rows are written out.
@@ -52,16 +55,27 @@ class Squares:
             return size
         return self.b.min(self.b.sub(stop, start), self.side)
 
+    def _fetch_ahead(self, access: Access, counters: Mapping[int, Index]) -> None:
+        """Asks for the same place in the next block: the hardware cannot follow so many rows."""
+        is_narrow = self.scope.placed.machine.vector_bytes < CACHE_LINE
+        if is_narrow and all(isinstance(index, Affine) for index in access.indices):
+            column = self.b.add(counters[self.vector_loop], _BLOCK_COLUMNS)
+            offset = self.scope.inside({**counters, self.vector_loop: column}).offset(access)
+            buffer = self.scope.frame.buffers[access.tensor]
+            self.b.prefetch(buffer.pointer, offset, buffer.element)
+
     def _square(self, top: Index, left: Index, height: Index | None, width: Index | None) -> None:
         b, side = self.b, self.side
 
         def column(read: Read, lane: int) -> Value:
             at = b.add(left, lane if width is None else b.min(lane, b.sub(width, 1)))
             counters = {self.tile_loop: top, self.vector_loop: at}
+            self._fetch_ahead(read, counters)
             return self.scope.inside(counters, Lanes(self.tile_loop, side, height)).value(read)
 
         def store(row: Index, known: dict[Expr, Value]) -> None:
             counters = {self.tile_loop: b.add(top, row), self.vector_loop: left}
+            self._fetch_ahead(self.formula.stores[0], counters)
             self.store(self.scope.inside(counters, Lanes(self.vector_loop, side, width), known))
 
         rows = {r: transposed(b, [column(r, lane) for lane in range(side)]) for r in self.reads}
