@@ -159,6 +159,8 @@ def _compute(b: Builder, op_name: str, operands: Sequence[Value]) -> Value:
         return getattr(b, _CONTRACTIBLE[op_name])(*operands, flags=["contract"])
     if op_name in _INSTRUCTIONS:
         return getattr(b, _INSTRUCTIONS[op_name])(*operands)
+    if op_name in ("arith.maximumf", "arith.minimumf") and _blends_extremes(b, operands):
+        return _extreme(b, ">" if op_name == "arith.maximumf" else "<", *b.unify(*operands))
     if op_name in _INTRINSICS:
         return b.intrinsic(_INTRINSICS[op_name], b.unify(*operands))
     if op_name in _FLAGGED_INTRINSICS:
@@ -172,6 +174,26 @@ def _compute(b: Builder, op_name: str, operands: Sequence[Value]) -> Value:
     if op_name in _LIBRARY:
         return vector_math.call(b, _LIBRARY[op_name], b.unify(*operands))
     raise LaylineError(f"the cpu target cannot compile '{op_name}'")
+
+
+def _blends_extremes(b: Builder, operands: Sequence[Value]) -> bool:
+    """Whether LLVM would order zeros and keep NaNs with three blends. A constant needs none."""
+    is_plain_x86 = b.machine.architecture == "x86_64" and not b.machine.has_masks
+    return is_plain_x86 and all(known_value(each) is None for each in operands)
+
+
+def _extreme(b: Builder, relation: str, left: Value, right: Value) -> Value:
+    """x86's own max and min give their second operand for equal zeros or a NaN, so take both."""
+    scalar = scalar_of(left.type)
+    integer = ir.IntType(bits_of(scalar))
+    first, second = (
+        b.cast("bitcast", b.where(b.compare(relation, x, y), x, y), integer)
+        for x, y in ((left, right), (right, left))
+    )
+    if relation == "<":  # The union of bits keeps a minus sign, and a NaN.
+        return b.cast("bitcast", b.or_(first, second), scalar)
+    is_nan = b.cast("sext", b.fcmp_unordered("uno", left, right), integer)
+    return b.cast("bitcast", b.or_(b.and_(first, second), is_nan), scalar)
 
 
 def _compare(b: Builder, op_name: str, predicate: str, left: Value, right: Value) -> Value:

@@ -162,6 +162,18 @@ def test_binary_float_ops_round_to_their_type(op, function, dtype):
     np.testing.assert_array_equal(run(op, x, y).astype(float), function(x, y).astype(float))
 
 
+@pytest.mark.parametrize("lanes", [None, 4])
+def test_extremes_order_zeros_and_keep_nans(lanes):
+    x, y = pairs(EDGES)
+    for op, function, is_negative in (
+        ("arith.maximumf", np.maximum, np.signbit(x) & np.signbit(y)),
+        ("arith.minimumf", np.minimum, np.signbit(x) | np.signbit(y)),
+    ):
+        result = run(op, x, y, lanes=lanes)
+        np.testing.assert_array_equal(result, function(x, y))
+        assert (np.signbit(result) == is_negative)[~np.isnan(result)].all()
+
+
 def test_comparisons():
     x, y = pairs(EDGES)
     unordered = np.isnan(x) | np.isnan(y)
