@@ -9,6 +9,7 @@ from torch.utils._sympy.functions import Max, Min
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import IntegerAttr, i64
 
+from layline.parser.pytorch.aten.indexing import flipped
 from layline.parser.pytorch.aten.table import lowers
 from layline.parser.pytorch.builder import Builder, Tensor, tensor_type
 from layline.parser.pytorch.scalars import element_type
@@ -171,13 +172,29 @@ def _constant_pad(b: Builder, x: Tensor, amounts: Sequence[Size], value: Size) -
 def _pad(b: Builder, x: Tensor, amounts: Sequence[Size], mode: str, value: Size | None) -> Tensor:
     if mode == "constant":
         return _constant_pad(b, x, amounts, value or 0)
-    if mode != "circular" or not is_static(*amounts) or min(amounts) < 0:
+    if not is_static(*amounts) or min(amounts) < 0:
         return NotImplemented
     for axis, low, high in zip(reversed(range(x.rank)), amounts[::2], amounts[1::2], strict=False):
-        size = x.shape[axis]
-        parts = b.slice(x, axis, size - low, low), x, b.slice(x, axis, 0, high)
-        x = joined(b, parts, axis, (*x.shape[:axis], size + low + high, *x.shape[axis + 1 :]))
+        before, after = _borders(b, x, axis, low, high, mode)
+        shape = _resized(x, axis, x.shape[axis] + low + high)
+        x = joined(b, (before, x, after), axis, shape)
     return x
+
+
+def _resized(x: Tensor, axis: int, size: Size) -> Shape:
+    return (*x.shape[:axis], size, *x.shape[axis + 1 :])
+
+
+def _borders(b: Builder, x: Tensor, axis: int, low: int, high: int, mode: str) -> list[Tensor]:
+    """As slices, so that the inside is a plain copy. PyTorch's decomposition gathers all of it."""
+    size = x.shape[axis]
+    if mode == "circular":
+        return [b.slice(x, axis, size - low, low), b.slice(x, axis, 0, high)]
+    if mode == "reflect":
+        parts = b.slice(x, axis, 1, low), b.slice(x, axis, size - 1 - high, high)
+        return [flipped(b, part, [axis]) for part in parts]
+    edges = (0, low), (size - 1, high)
+    return [b.slice(x, axis, at, 1).broadcast(_resized(x, axis, n)) for at, n in edges]
 
 
 @lowers("unfold unfold_copy")
