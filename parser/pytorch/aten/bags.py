@@ -88,6 +88,12 @@ class _OffsetBags:
         return b.fold(totals, [2 * _BLOCK - 2], add_loose_entry)
 
 
+def _divides_into(entries: Size, count: Size, length: Size) -> bool:
+    """With a dynamic length, PyTorch leaves the count as a division that rounds up."""
+    whole = plain(FloorDiv(entries, length))
+    return whole * length == entries and count in (whole, FloorDiv(entries + length - 1, length))
+
+
 @lowers("embedding_bag _embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(
     b: Builder,
@@ -104,7 +110,7 @@ def _embedding_bag(
     (count, width), dtype = b.result.shape, working_dtype(table.dtype)
     kind, (entries,) = "max" if mode == _MAX else "add", ids.shape
     start, length = b.progressions.get(offsets, (None, 0))
-    if start == 0 and count * length == entries:
+    if start == 0 and length != 0 and _divides_into(entries, count, length):
         bags = _EqualBags(b, count, length)
     else:
         bags = _OffsetBags(b, offsets, count, entries)
