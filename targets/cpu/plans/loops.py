@@ -247,7 +247,8 @@ def _cycles(placed: Placed, vector_loop: int | None, tile_loop: int | None) -> f
                 placed, window, item, vector_loop
             )
         if not loops.isdisjoint(apart):  # Loads and arithmetic overlap in so many chains.
-            return runs(loops) * _apart_cycles(item) * (native if vector_loop in loops else 1)
+            rows = native if vector_loop in loops else 1
+            return runs(loops) * rows * _apart_cycles(placed.machine, item)
         if isinstance(item, Fold) and not apart.keys().isdisjoint(item.loops):
             return runs(loops) * (native * _TRANSPOSE_CYCLES + 4 * _LATENCY)
         if isinstance(item, Fold):
@@ -280,8 +281,11 @@ def _window_cycles(placed: Placed, window: Window, item: Expr | Store, loop: int
     return 0.75 * operation_cycles(item) if isinstance(item, Apply) else 0.0
 
 
-def _apart_cycles(item: Expr | Store) -> float:
-    return 0.5 if isinstance(item, Read) else 0.05 * isinstance(item, Apply)
+def _apart_cycles(machine: Machine, item: Expr | Store) -> float:
+    """Each load feeds a multiply-add of its own."""
+    return (
+        1 / min(machine.fma_units, 2) if isinstance(item, Read) else 0.05 * isinstance(item, Apply)
+    )
 
 
 def access_cycles(placed: Placed, access: Access, loop: int | None, lanes: int) -> float:
