@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from layline.targets.cpu.dialect import GemmSchedule
+from layline.targets.cpu.kernels import interleaving
 from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.microkernel import (
     CACHE_LINE,
@@ -326,22 +327,28 @@ class Gemm:
         common = isinstance(self.height, int) or len(tile) >= self.schedule.rows - 1
         if len(tile) == 1 or (common and epilogue_cycles(self.product) <= _INLINE_EPILOGUE_CYCLES):
             for row, sums in zip(rows, tile, strict=True):
-                self._store_row(row, column, columns, sums)
+                self._store(self._vectors(row, column, columns, sums))
             return
         count = len(tile[0])
         spilled = b.scratch(element, len(tile) * count * lanes)
         for n, vector in enumerate(vector for row in tile for vector in row):
             b.write(spilled, n * lanes, element, vector)
-        with b.loop(0, len(tile)) as row:
-            start = b.address(spilled, b.mul(row.index, count * lanes), element)
-            sums = [b.read(start, n * lanes, element, lanes) for n in range(count)]
-            self._store_row(self._row(scope, b.add(top, row.index)), column, columns, sums)
+        fit_two = interleaving.helps(b.machine) and 2 * count <= interleaving.CHAINS
+        together = 2 if fit_two and len(tile) % 2 == 0 else 1
+        with b.loop(0, len(tile), together) as trip:
+            scopes: list[Scope] = []
+            for row in (b.add(trip.index, n) for n in range(together)):
+                start = b.address(spilled, b.mul(row, count * lanes), element)
+                sums = [b.read(start, n * lanes, element, lanes) for n in range(count)]
+                scopes += self._vectors(self._row(scope, b.add(top, row)), column, columns, sums)
+            self._store(scopes)
 
-    def _store_row(
+    def _vectors(
         self, row: Scope, column: Index, columns: Index | None, sums: list[Value]
-    ) -> None:
+    ) -> list[Scope]:
+        """A scope for each vector of a row, which knows its sum."""
         b, product, (init,) = self.b, self.product, self.fold.inits
-        values: list[tuple[Scope, Value]] = []
+        scopes: list[Scope] = []
         for n, total in enumerate(sums):
             active = None if columns is None else b.sub(columns, n * product.lanes)
             if isinstance(active, int) and active >= product.lanes:
@@ -351,9 +358,11 @@ class Gemm:
             if not (isinstance(init, Constant) and init.value == 0):
                 total = self._add(total, scope.spread(scope.value(init)))
             scope.known[self.fold] = total
-            values.append((scope, scope.value(self.formula.stores[0].value)))
-        for scope, value in values:
-            scope.store(self.formula.stores[0], value)
+            scopes.append(scope)
+        return scopes
+
+    def _store(self, scopes: list[Scope]) -> None:
+        interleaving.store_all(scopes, self.formula.stores[0])
 
     def _add(self, left: Value, right: Value) -> Value:
         return add(self.b, self.fold.type, left, right)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from layline.targets.cpu.dialect import LoopSchedule
 from layline.targets.cpu.kernels.frame import Frame
+from layline.targets.cpu.kernels.interleaving import store_all
 from layline.targets.cpu.kernels.kept_terms import with_kept_terms
 from layline.targets.cpu.kernels.scope import Scope
 from layline.targets.cpu.kernels.squares import Squares
@@ -86,8 +87,7 @@ class _Nest:
 
         def block(first: Index, count: int) -> None:
             def results(inner: Scope, _: list[Value]) -> None:
-                for result in slide(inner, window, first, count):
-                    self.store(result)
+                store_all(slide(inner, window, first, count), self.formula.stores[0])
 
             if not loops:
                 return results(scope, [])

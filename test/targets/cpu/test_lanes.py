@@ -120,3 +120,23 @@ def test_a_window_slides_over_blocks_of_results(length, stride, taps):
             x, w = numbers((size - 1) * stride + taps, channels), numbers(taps, channels)
             y = numbers(size, channels)
             assert_close(model(x, w, y), y + sum(x[n::stride][:size] * w[n] for n in range(taps)))
+
+
+@pytest.mark.parametrize("columns", [13, 29])
+def test_an_activation_takes_several_vectors_in_step(columns):
+    """A division among its ops must still ignore the lanes beyond the last column."""
+    rows, weights, result = (f"tensor<{n}xf32>" for n in ("12x5", f"5x{columns}", f"12x{columns}"))
+    whole = f"tensor<12x{columns}xi32>"
+    model = layline.compile(f"""
+    func.func @main(%x: {rows}, %w: {weights}, %y: {result}, %n: {whole}) -> {result} {{
+      %p = linalg.matmul ins(%x, %w : {rows}, {weights}) outs(%y : {result}) -> {result}
+      %i = arith.fptosi %p : {result} to {whole}
+      %q = arith.divsi %i, %n : {whole}
+      %f = arith.sitofp %q : {whole} to {result}
+      %t = math.tanh %p : {result}
+      %r = arith.addf %t, %f : {result}
+      return %r : {result}
+    }}""")
+    x, w, y = numbers(12, 5), numbers(5, columns), numbers(12, columns)
+    n, p = numbers(12, columns, dtype=np.int32) | 1, x @ w + y
+    assert_close(model(x, w, y, n), np.tanh(p) + np.trunc(p / n.astype(np.float32)))
