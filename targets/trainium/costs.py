@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import product
+from itertools import pairwise, product
 from math import inf, prod
 
 import numpy as np
@@ -58,7 +57,6 @@ def too_large(op: Operation, machine: Machine) -> LaylineError:
 class TrainiumCosts(LayoutCosts):
     def __init__(self, machine: Machine) -> None:
         self.machine, self.helpers = machine, Helpers(machine)
-        self._copy_cycles = cache(self._copy_cycles)
 
     def offer(self, op: Operation, sizes: TypicalSizes) -> Offer | None:
         return _Offer(op, self) if isinstance(op, COMPUTE_OPS) else None
@@ -79,20 +77,10 @@ class TrainiumCosts(LayoutCosts):
     ) -> float | None:
         if not (self.can_hold(source, shape, dtype) and self.can_hold(result, shape, dtype)):
             return None
-        cycles = self._copy_cycles(shape, dtype, source, result)
-        if cycles == inf:  # The two cut their partitions differently, so it goes through HBM.
-            plain = Layout.row_major(len(shape))
-            cycles = self._copy_cycles(shape, dtype, source, plain)
-            cycles += self._copy_cycles(shape, dtype, plain, result)
+        route = self.helpers.route(shape, dtype, source, result)
+        cycles = sum(self.helpers.copy_cycles(shape, dtype, *step) for step in pairwise(route))
         cycles += self.helpers.halo_cycles(shape, dtype, result)
         return None if cycles == inf else cycles
-
-    def _copy_cycles(
-        self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout
-    ) -> float:
-        kernel = self.helpers.copy(shape, dtype)
-        plans = kernel.plan(kernel.placed(dict(zip(kernel.values, (result, source), strict=False))))
-        return inf if plans is None else cycles_of(plans, self.machine)
 
 
 class _Offer(Offer):

@@ -37,7 +37,6 @@ from layline.targets.trainium.tiler.views import (
     View,
     is_supported,
     new_buffer,
-    partition_factor,
     view_of,
 )
 from layline.transforms.bufferize.support import is_shape_list, is_view
@@ -191,9 +190,8 @@ class Graph:
 
     def _copy(self, op: Operation, source: Tensor, layout: Layout) -> Tensor:
         shape, dtype = source.shape, source.dtype
-        first, second = partition_factor(source.layout), partition_factor(layout)
-        if first and second and first.dim == second.dim and first.size != second.size:
-            source = self._copy(op, source, Layout.row_major(len(shape)))
+        for between in self.helpers.route(shape, dtype, source.layout, layout)[1:-1]:
+            source = self._copy(op, source, between)
         result = self._allocate(layout, shape, dtype)
         self._fill_halo(op, result)
         kernel = self.helpers.copy(shape, dtype)

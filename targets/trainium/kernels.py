@@ -145,6 +145,7 @@ class Helpers:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.copy = cache(self._copy)
+        self.copy_cycles = cache(self._copy_cycles)
         self.fill = cache(self._fill)
 
     def _copy(self, shape: tuple[int, ...], dtype: np.dtype) -> Kernel:
@@ -152,6 +153,22 @@ class Helpers:
         plain = Layout.row_major(len(shape))
         source = ConvertOp(_stand_in(shape, dtype), plain).result  # So that it is no argument.
         return Kernel.of(ConvertOp(source, plain), self.machine)
+
+    def _copy_cycles(
+        self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout
+    ) -> float:
+        kernel = self.copy(shape, dtype)
+        plans = kernel.plan(kernel.placed(dict(zip(kernel.values, (result, source), strict=False))))
+        return float("inf") if plans is None else cycles_of(plans, self.machine)
+
+    def route(
+        self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout
+    ) -> list[Layout]:
+        """The layouts that a conversion takes. It leaves the chip if no kernel makes it there."""
+        is_on_chip = source.space == result.space == SBUF
+        if is_on_chip and self.copy_cycles(shape, dtype, source, result) == float("inf"):
+            return [source, Layout.row_major(len(shape)), result]
+        return [source, result]
 
     def _fill(
         self, shape: tuple[int, ...], dtype: np.dtype, is_whole: bool, layout: Layout
