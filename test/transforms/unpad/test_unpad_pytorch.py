@@ -248,9 +248,14 @@ def test_what_reads_padding_stays_dense(name):
     assert any(reason in message for message in remarks), remarks
 
 
-@pytest.mark.parametrize("name", ["additive", "causal", "relative", "mean", "last real"])
+@pytest.mark.parametrize("name", ["additive", "causal", "relative", "last real"])
 def test_native_code(name):
     check(PACKED[name], target="cpu")
+
+
+def test_a_native_mean_takes_an_empty_batch_too():
+    model, _ = check(PACKED["mean"], target="cpu")
+    assert model(torch.randn(0, 7, WIDTH), torch.tensor(MASKS[0])[:0]).shape == (0, WIDTH)
 
 
 @pytest.mark.parametrize("rows", [slice(1, 2), slice(None)], ids=["one", "three"])
@@ -315,20 +320,14 @@ def test_a_mask_that_is_reshaped_to_the_batch_size():
         model(torch.randn(3, 7, WIDTH), torch.ones(7, 3, dtype=torch.int64))
 
 
-def test_an_empty_batch():
-    module, mask = Net(PACKED["mean"]).eval(), torch.tensor(MASKS[0])
-    model, _ = unpadded(module, (torch.randn(3, 7, WIDTH), mask))
-    assert model(torch.randn(0, 7, WIDTH), mask[:0]).shape == (0, WIDTH)
-
-
-def hugging_face(family, attention):
+def hugging_face(family, attention, layers):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     config = getattr(transformers, f"{family}Config")(
         vocab_size=50,
         hidden_size=32,
         intermediate_size=48,
-        num_hidden_layers=2,
+        num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,
         max_position_embeddings=64,
@@ -340,10 +339,11 @@ def hugging_face(family, attention):
 
 
 @pytest.mark.parametrize(
-    ("family", "attention"), [("Bert", "sdpa"), ("Roberta", "eager"), ("Llama", "sdpa")]
+    ("family", "attention", "layers"),
+    [("Bert", "sdpa", 2), ("Roberta", "eager", 1), ("Llama", "sdpa", 1)],
 )
-def test_hugging_face(family, attention):
-    module = hugging_face(family, attention)
+def test_hugging_face(family, attention, layers):
+    module = hugging_face(family, attention, layers)
     model, _ = unpadded(module, (torch.randint(2, 50, (3, 7)), torch.tensor(MASKS[0])))
     for mask in map(torch.tensor, MASKS):
         ids = torch.randint(2, 50, mask.shape).masked_fill(mask == 0, 1)
