@@ -19,6 +19,7 @@ import trainium
 import transformers
 from timing import print_goal
 from torch_models import PEERS, Case
+from xdsl.dialects.builtin import ModuleOp
 
 import layline
 from layline.comparison import TOLERANCES, compare
@@ -57,8 +58,8 @@ def host_roofline(case: Case, machine: pim_machine.Machine) -> float:
     return host_cost(machine, size, torch_models.gflop_of(case) * 1e9).cycles
 
 
-def simulate(case: Case, target: str, precision: str, args: argparse.Namespace) -> None:
-    module, arrays = imported(case, static=True).module, [x.numpy() for x in case.inputs]
+def simulate(case: Case, module: ModuleOp, target: str, args: argparse.Namespace) -> None:
+    arrays, precision = [x.numpy() for x in case.inputs], args.precision
     start = time.process_time()
     model = layline.compile(
         module,
@@ -67,8 +68,8 @@ def simulate(case: Case, target: str, precision: str, args: argparse.Namespace) 
         precision=precision if target == "trainium" else None,
         timing_only=args.timing_only,
     )
-    seconds = time.process_time() - start
     result, checked = model(*arrays), "unchecked"
+    seconds = time.process_time() - start
     if not args.timing_only:
         formats = [result.dtype, *model.working_dtypes()]
         tolerance = max(TOLERANCES.get(dtype.name, 0) for dtype in formats)
@@ -80,10 +81,12 @@ def simulate(case: Case, target: str, precision: str, args: argparse.Namespace) 
         bound = trainium.roofline(module, trainium_machine.load_machine(args.machine), precision)
     else:
         bound = host_roofline(case, pim_machine.load_machine(args.machine))
-    cycles = model.statistics()["cycles"]
+    figures = model.statistics()
+    cycles, miss = figures["cycles"], figures["predicted_cycles"] / figures["cycles"] - 1
+    banked = f", {figures['pim_ops']} ops in the banks" if target == "pim" else ""
     print(
         f"{case.name:<24}{target:<9}{cycles:>14,.0f} simulated cycles,{bound / cycles:7.1%} of the "
-        f"roofline, {checked}, compiled in {seconds:.1f} s",
+        f"roofline, predicted {miss:+.1%}{banked}, {checked}, {seconds:.1f} s to compile and run",
         flush=True,
     )
 
@@ -101,7 +104,7 @@ def main() -> None:
     add, names = parser.add_argument, list(family_models.FAMILIES)
     add("--models", nargs="+", choices=names, default=names)
     add("--sizes", nargs="+", choices=family_models.SIZES, default=family_models.SIZES)
-    add("--target", choices=("cpu", "trainium", "pim"), default="cpu")
+    add("--target", nargs="+", choices=("cpu", "trainium", "pim"), default=["cpu"])
     add("--machine", help="of a simulated target")
     add("--timing-only", action="store_true", help="a simulator computes no results to check")
     add("--precision", choices=("f32", "bf16"), default="f32")
@@ -125,11 +128,14 @@ def main() -> None:
         for case in cases:
             if args.save:
                 save(case, args.static, args.save)
-            elif args.target == "cpu":
+                continue
+            if "cpu" in args.target:
                 folder = args.keep or Path(scratch)
                 outcomes += (torch_models.measure(case, n, args, folder) for n in args.threads)
-            else:
-                simulate(case, args.target, args.precision, args)
+            if simulated := [target for target in args.target if target != "cpu"]:
+                module = imported(case, static=True).module
+                for target in simulated:
+                    simulate(case, module, target, args)
     if outcomes and args.peers:
         print_leads(outcomes, args.precision)
 
