@@ -213,6 +213,10 @@ class Loop:
         counter = Variable(0, max(-(-most // step) - 1, 0), (trips - 1) / 2)
         return Loop(extent, step, counter, Variable(1, min(step, most), usual / trips))
 
+    def twin(self) -> Loop:
+        """An empty loop with the same variables."""
+        return Loop(self.extent, self.step, self.counter, self.size)
+
     @property
     def mean_trips(self) -> float:
         return 2 * self.counter.mean + 1

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice, product, zip_longest
+from itertools import islice, product
 from typing import Any, NamedTuple
 
 from layline.targets.trainium.estimate import estimate, unstalled_cycles
 from layline.targets.trainium.machine import Machine
-from layline.targets.trainium.program import PSUM, SBUF, Buffer, Item, Rotation
+from layline.targets.trainium.program import PSUM, SBUF, Buffer, Item
 from layline.targets.trainium.rules import BANK_ELEMENTS, FREE_AXES, PARTITIONS
 from layline.targets.trainium.tiler.analysis import Analysis
 from layline.targets.trainium.tiler.balance import busy_cycles, relieve_scalar_engine
 from layline.targets.trainium.tiler.emitter import Emitter
 from layline.targets.trainium.tiler.folds import FoldEmitter
+from layline.targets.trainium.tiler.lanes import interleaved
 from layline.targets.trainium.tiler.merging import Chain, chains_of, filled_share
 from layline.targets.trainium.tiler.moves import WAYS, Mover
 from layline.targets.trainium.tiler.views import (
@@ -300,8 +301,7 @@ class Tiler:
                 own = Range(scope.ranges[loop].start + step * len(lanes), step, step)
                 lanes.append(Scope({**scope.ranges, loop: own}, scope, [loop]))
                 emitter.store_all(lanes[-1], tiling.role.along)
-            for units in zip_longest(*(_units(lane.body) for lane in lanes), fillvalue=()):
-                scope.body += (item for unit in units for item in unit)
+            scope.body += interleaved([lane.body for lane in lanes])
 
     def _widths(self, stored: Stored) -> dict[int, int]:
         """Tiles follow the tensors that are kept on chip in several chunks of partitions."""
@@ -365,16 +365,6 @@ class Tiler:
             tuple((n, step) for n, step in ((along, width), *steps.items()) if step < sizes[n]),
             [*order, *(loop for loop in extents if loop not in order)],
         )
-
-
-def _units(body: Sequence[Item]) -> list[list[Item]]:
-    """Lanes share the banks in which transposes land, so each stays with the copy after it."""
-    units: list[list[Item]] = [[]]
-    for item in body:
-        units[-1].append(item)
-        if not isinstance(item, Rotation) and getattr(item, "opcode", "") != "transpose":
-            units.append([])
-    return units
 
 
 def _even(extent: int, tile: int, most: int) -> int:

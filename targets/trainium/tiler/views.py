@@ -51,7 +51,7 @@ class Range(NamedTuple):
 class Scope:
     """The body of a loop, with the range that every loop of the formula covers in it."""
 
-    __slots__ = ("body", "bound", "count", "is_block", "known", "parent", "ranges", "trips")
+    __slots__ = ("body", "bound", "count", "is_block", "known", "met", "parent", "ranges", "trips")
 
     def __init__(
         self,
@@ -69,6 +69,8 @@ class Scope:
         """The sum of the counters of all open loops."""
         self.trips: int = parent.trips if parent else 1
         """The most times that the body runs."""
+        self.met: dict[tuple[Number, Number, int], Loop] = parent.met if parent else {}
+        """The kernel's loops so far. Equal ones at one place share variables, so can be joined."""
 
     def outermost(self, loops: Collection[int], blocks_only: bool = False) -> Scope:
         """Where work that depends on `loops` belongs. It runs before the loops inside."""
@@ -94,7 +96,9 @@ class Scope:
             start, extent, most = scope.ranges[loop]
             if most <= step:
                 continue
-            item = Loop.over(extent, step)
+            if (key := (scope.count, extent, step)) not in self.met:
+                self.met[key] = Loop.over(extent, step)
+            item = self.met[key].twin()
             counter = Linear({item.counter: 1})
             is_even = step == 1 or (isinstance(extent, int) and extent % step == 0)
             tile = Range(start + counter * step, step if is_even else Linear({item.size: 1}), step)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cache
 
 import numpy as np
 import pytest
@@ -16,24 +17,27 @@ from layline.targets.trainium.target import TrainiumPipeline
 STRATEGIES = ["optimal", "local", "greedy", "rule", "dp", "maxsat"]
 SIMILAR = ("bert_dynamic.0", "bert_dynamic.2", "llama_block_sdpa", "mlp_dynamic", "perceiver")
 """Left out for time: other cases have their ops."""
-CASES = [
-    pytest.param(
-        model, data, ("trn1", "trn2")[n % 2], STRATEGIES[n % 4], id=f"{model.name}-{data.stem}"
-    )
+CASES = {
+    data.stem: (model, {"machine": ("trn1", "trn2")[n % 2], "layout": STRATEGIES[n % 4]})
     for n, (model, data) in enumerate(MODEL_CASES)
     if model.name.count(".") == 1 and not data.stem.startswith(SIMILAR)
-]
+}
 
 
 def compiled(name, **options):
     return layline.compile(MODELS / f"{name}.mlir", target="trainium", **options)
 
 
-@pytest.mark.parametrize(("model", "data", "machine", "strategy"), CASES)
-def test_model_matches_its_framework(model, data, machine, strategy):
-    inputs, expected = load_case(data)
-    run = layline.compile(model, target="trainium", machine=machine, layout=strategy)
-    assert_close(run(*inputs), expected)
+@cache
+def compiled_case(case, **options):
+    model, own = CASES[case]
+    return compiled(model.stem, **own, **options)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_model_matches_its_framework(case):
+    inputs, expected = load_case(case)
+    assert_close(compiled_case(case)(*inputs), expected)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -44,9 +48,9 @@ def test_every_strategy_gives_the_same_answer(strategy):
 
 def test_bf16_precision_stays_near_and_is_faster():
     inputs, expected = load_case("unet")
-    narrow = compiled("unet", precision="bf16")
+    narrow = compiled_case("unet", precision="bf16")
     assert_close(narrow(*inputs), expected, 3e-2)
-    assert narrow.statistics()["cycles"] < compiled("unet").statistics()["cycles"]
+    assert narrow.statistics()["cycles"] < compiled_case("unet").statistics()["cycles"]
 
 
 def test_a_dynamic_model_is_specialised_to_each_call():
@@ -69,7 +73,7 @@ def test_ir_printed_after_any_pass_still_runs():
 
 def test_lowered_ir_of_every_instruction_survives_printing():
     inputs, expected = load_case("depthwise_pool")
-    model = compiled("depthwise_pool", machine="trn2")
+    model = compiled_case("depthwise_pool")
     again = layline.compile(to_text(model.module), target="trainium")
     assert_close(again(*inputs), expected)
     assert again.statistics() == model.statistics()
@@ -123,7 +127,7 @@ def test_a_mask_is_refused_by_name():
 def test_a_token_outside_the_table_is_a_located_error():
     (ids, mask), _ = load_case("bert_dynamic.1")
     with pytest.raises(layline.LaylineError, match=r"bert_dynamic.mlir:\d+:\d+: .*smaller than"):
-        compiled("bert_dynamic")(ids + 10_000, mask)
+        compiled_case("bert_dynamic.1")(ids + 10_000, mask)
 
 
 def test_the_command_reports_and_traces(tmp_path, capsys):

@@ -1,5 +1,7 @@
 """Single ops on the simulated core, against the reference."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support import assert_close, evaluate, seeded_inputs
@@ -7,6 +9,7 @@ from support import assert_close, evaluate, seeded_inputs
 import layline
 from layline.dialects.layout import Layout, LayoutAttr
 from layline.reading import verify
+from layline.targets.trainium.tiler import search
 
 
 def check(text, inputs=None, weights=None, tolerance=None, **options):
@@ -77,20 +80,30 @@ def test_scans(update, instruction):
     assert instruction in opcodes(model)
 
 
-@pytest.mark.parametrize("kib", [192, 4])
-@pytest.mark.parametrize("element", ["f32", "bf16"])
-def test_attention_whose_rows_may_not_fit(machine_file, kib, element):
-    q, kv = f"tensor<6x130x40x{element}>", f"tensor<6x700x40x{element}>"
+def attention(q, kv):
     results = ("h, i, d", "h, j, d", "h, j, e", "h, i, e")
     maps = ", ".join(f"affine_map<(h, i, e, j, d) -> ({each})>" for each in results)
-    text = f"""func.func @main(%q: {q}, %k: {kv}, %v: {kv}) -> {q} {{
+    return f"""func.func @main(%q: {q}, %k: {kv}, %v: {kv}) -> {q} {{
       %o = nn.attention %q, %k, %v maps [{maps}] {{
       ^bb0(%s: f32):
         nn.yield %s : f32
       }} : {q}, {kv}, {kv} -> {q}
       return %o : {q}
     }}"""
+
+
+@pytest.mark.parametrize(("kib", "heads"), [(192, 6), (4, 2)])
+@pytest.mark.parametrize("element", ["f32", "bf16"])
+def test_attention_whose_rows_may_not_fit(machine_file, kib, heads, element):
+    text = attention(*(f"tensor<{heads}x{rows}x40x{element}>" for rows in (130, 700)))
     assert "matmul" in opcodes(check(text, machine=machine_file(sbuf_kib_per_partition=kib)))
+
+
+def test_heads_are_interleaved_inside_their_loops(monkeypatch):
+    text = attention(*["tensor<12x149x64xf32>"] * 2)
+    joined = check(text).statistics()["cycles"]
+    monkeypatch.setattr(search, "interleaved", itertools.chain.from_iterable)
+    assert joined < 0.85 * check(text).statistics()["cycles"]
 
 
 UPDATE = """func.func @main(%x: tensor<8x6xf32>, %row: tensor<1x6xf32>, %at: tensor<2xindex>,
