@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from layline.parser.pytorch.mutation import storage_of
 from layline.parser.pytorch.sizes import Size, expression_of
@@ -25,7 +26,7 @@ def memory_order(fake: Any) -> list[int] | None:
     """A tensor's axes, outermost first, unless they are stored in their own order."""
     if not isinstance(fake, torch.Tensor):
         return None
-    strides = [n.node.hint if isinstance(n, torch.SymInt) else n for n in fake.stride()]
+    strides = list(map(optimization_hint, fake.stride()))
     moving = [axis for axis, n in enumerate(strides) if n and expression_of(fake.shape[axis]) != 1]
     by_stride = iter(sorted(moving, key=lambda axis: -strides[axis]))
     order = [next(by_stride) if axis in moving else axis for axis in range(fake.dim())]

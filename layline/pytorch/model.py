@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import has_guarding_hint, optimization_hint
 from torch.utils._pytree import SUPPORTED_NODES, TreeSpec
 
 from layline.arguments import Arg, ShapeSource, WeightSource
@@ -116,11 +117,10 @@ class TorchModel:
         if not isinstance(given, Mapping | None):
             raise LaylineError("for a PyTorch model, shapes must map inputs to their shapes")
         shapes: dict[int, Sequence[int]] = {
-            number: [size.node.hint if isinstance(size, torch.SymInt) else size for size in x.shape]
+            number: list(map(optimization_hint, x.shape))
             for number, x in enumerate(self._typical)
-            if isinstance(x, torch.Tensor) and x.dim()
+            if isinstance(x, torch.Tensor) and x.dim() and all(map(has_guarding_hint, x.shape))
         }
-        shapes = {number: shape for number, shape in shapes.items() if None not in shape}
         return shapes | {self.inputs.number_of(key): shape for key, shape in (given or {}).items()}
 
     def adapt(self, model: Model) -> None:
@@ -234,7 +234,7 @@ def _assembler(outputs: Sequence[Any], spec: TreeSpec) -> Callable[[Any], Any]:
     def assemble(results: Any) -> Any:
         if results is None and count:  # A simulator that only counts cycles.
             return None
-        return build([results] if count == 1 else results)
+        return build([results] if count == 1 else results or ())
 
     return assemble
 

@@ -4,7 +4,7 @@ import ast
 import operator
 from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -52,7 +52,9 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
 
 def fake_mode_of(program: ExportedProgram) -> FakeTensorMode:
     values = [node.meta.get("val") for node in program.graph.nodes]
-    return detect_fake_mode(values) or FakeTensorMode(shape_env=ShapeEnv())
+    # PyTorch's annotations allow for an opt-in C++ class, and hide the constructor's arguments.
+    make: Any = FakeTensorMode
+    return cast(FakeTensorMode, detect_fake_mode(values) or make(shape_env=ShapeEnv()))
 
 
 def updated(mode: FakeTensorMode, guards: Iterable[Size]) -> list[Size]:
