@@ -8,7 +8,7 @@ from layline.solvers.allocation.geometry import Ints
 
 _SHORT_SCAN = 48  # A Python loop beats NumPy's overhead on fewer items than this.
 _STRIP = 1024
-_LONG_SCAN = 8  # Strips; NumPy scans fewer as quickly as they can be searched.
+_LONG_SCAN = 16  # Strips; NumPy scans fewer as quickly as they can be searched.
 
 
 class Waiting:
@@ -23,7 +23,7 @@ class Waiting:
         self._slot_of = self._ranks.argsort().tolist()
         self._slot_start = firsts[self._ranks].searchsorted(np.arange(sections + 1)).tolist()
         self._listed, self._lasts = self._ranks.tolist(), [*lasts.tolist(), sections + 1]
-        self._stride = sections + 1
+        self._never = sections + 1
         self._leaders = np.full((self.none // _STRIP, 1 + _STRIP), self.none, np.int32)
         """For each strip and each k, the lowest rank among the k buffers that end soonest."""
         self._stale = set(range(len(self._leaders)))
@@ -31,6 +31,7 @@ class Waiting:
     def remove(self, rank: int) -> None:
         slot = self._slot_of[rank]
         self._listed[slot] = self._ranks[slot] = self.none
+        self._ends[slot] = self._never
         self._stale.add(slot // _STRIP)
 
     def first_within(self, begin: int, end: int) -> int:
@@ -55,7 +56,7 @@ class Waiting:
     @cached_property
     def _by_end(self) -> tuple[Ints, Ints]:
         """The slots in order of strip and then of end, and the keys that sort them so."""
-        keys = np.arange(self.none) // _STRIP * self._stride + self._ends
+        keys = np.arange(self.none) // _STRIP * (self._never + 1) + self._ends
         return (slots := keys.argsort()), keys[slots]
 
     def _search_strips(self, strips: Ints, end: int) -> int:
@@ -64,5 +65,5 @@ class Waiting:
             if (strip := self._stale.pop()) < len(self._leaders):
                 ranks = self._ranks.take(slots[strip * _STRIP : (strip + 1) * _STRIP])
                 np.minimum.accumulate(ranks, out=self._leaders[strip, 1:])
-        ended = keys.searchsorted(strips * self._stride + end, "right") - strips * _STRIP
+        ended = keys.searchsorted(strips * (self._never + 1) + end, "right") - strips * _STRIP
         return int(self._leaders[strips, ended].min())
