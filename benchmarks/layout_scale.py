@@ -5,6 +5,7 @@ python benchmarks/layout_scale.py MODEL.json.gz [--operators N] [--seed N]
 
 import argparse
 import resource
+import time
 from pathlib import Path
 
 from layout_instances import entangled
@@ -21,11 +22,13 @@ def main() -> None:
     args = parser.parse_args()
     model = read_problem(args.model).problem
     problem = entangled(model, -(-args.operators // len(model.operators)), args.seed)
+    start = time.process_time()
     solution = solve(problem)
+    seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     print(
         f"{args.model.name}: {len(problem.operators)} operators, cost {solution.cost},"
-        f" bound {solution.lower_bound}, {solution.seconds:.2f} s, {peak} MiB"
+        f" bound {solution.lower_bound}, {seconds:.2f} CPU-seconds, {peak} MiB"
     )
 
 
