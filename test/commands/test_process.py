@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -31,6 +32,9 @@ def printing():
     sys.stdin.read()
     print("result")
 
+def with_triton():
+    import triton
+
 def short_of_memory():
     bytearray(1 << 60)
 
@@ -42,6 +46,12 @@ sys.exit(exit_status(globals()[sys.argv[1]]))
 def start(command, **options):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     return subprocess.Popen([sys.executable, "-c", SCRIPT, command], text=True, **pipes | options)
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="this build of PyTorch has no Triton")
+def test_triton_reports_no_leaks():
+    with start("with_triton") as process:
+        assert process.communicate() == ("", "")
 
 
 @pytest.mark.parametrize(("command", "status"), [("in_native_code", -2), ("writing", 130)])

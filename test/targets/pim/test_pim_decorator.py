@@ -7,23 +7,30 @@ import layline
 torch = pytest.importorskip("torch")
 
 
-def test_a_kernel_compiles_once_for_each_shape_and_constant():
-    @layline.kernel(target="pim", machine="gddr6-aim", resident=["matrix"])
-    def gemv(vector, matrix, *, scale=1.0):
-        """Multiplies."""
-        return torch.relu(matrix @ (vector * scale))
+def product(vector, matrix, *, scale=1.0):
+    """Multiplies."""
+    return torch.relu(matrix @ (vector * scale))
 
+
+def test_a_kernel_runs_in_the_banks():
+    gemv = layline.kernel(target="pim", machine="gddr6-aim", resident=["matrix"])(product)
     torch.manual_seed(0)
     vector, matrix = torch.randn(300), torch.randn(1000, 300)
     expected = torch.relu(matrix @ vector)
     torch.testing.assert_close(gemv(vector, matrix), expected, atol=1.5, rtol=0)
-    first = gemv.model
     assert gemv.statistics()["pim_ops"] == 1
+
+
+def test_a_kernel_compiles_once_for_each_shape_and_constant():
+    gemv = layline.kernel(product, target="reference")
+    vector, matrix = torch.ones(3), torch.ones(5, 3)
+    assert gemv(vector, matrix).tolist() == [3] * 5
+    first = gemv.model
     gemv(matrix=matrix, vector=vector)
     assert gemv.model is first
-    torch.testing.assert_close(gemv(vector, matrix, scale=2), 2 * expected, atol=3, rtol=0)
-    assert gemv(vector, matrix[:900]).shape == (900,)
-    assert (gemv.__name__, gemv.__doc__) == ("gemv", "Multiplies.")
+    assert gemv(vector, matrix, scale=2).tolist() == [6] * 5
+    assert gemv(vector, matrix[:4]).shape == (4,)
+    assert (gemv.__name__, gemv.__doc__) == ("product", "Multiplies.")
 
 
 def test_dynamic_axes_share_a_model():
