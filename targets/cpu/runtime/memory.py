@@ -23,6 +23,7 @@ HUGE_FROM = 256 << 10
 """Even this much gains from a huge page, which spreads it evenly over the sets of L2."""
 RESULT_HUGE_FROM = 32 << 20
 """Below this, malloc hands back pages that an earlier call's result has already touched."""
+_PREFETCHED_BYTES = 256 << 10
 _LARGEST = 1 << 47
 _HUGE_PAGE_ADVICE = 14
 """Linux's MADV_HUGEPAGE."""
@@ -56,7 +57,9 @@ def aligned_bytes(size: int) -> np.ndarray:
 def aligned_parts(sizes: Sequence[int]) -> list[np.ndarray]:
     """Aligned stretches, in order, of one region from `aligned_bytes`."""
     *starts, total = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
-    region = aligned_bytes(total)
+    region = aligned_bytes(total + min(max(sizes, default=0), _PREFETCHED_BYTES))
+    # A product prefetches past its weights. On a page never touched, each try walks the tables.
+    region[total:].fill(0)
     return [region[start : start + size] for start, size in zip(starts, sizes, strict=True)]
 
 
