@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xdsl.builder import Builder
 from xdsl.dialects import arith, tensor
@@ -179,7 +179,7 @@ def groups_of(op: tensor.CollapseShapeOp | tensor.ExpandShapeOp) -> list[list[in
     return [[axis.value.data for axis in group] for group in op.reassociation]
 
 
-def mixed_list(static: DenseArrayBase, dynamic: Sequence[SSAValue]) -> list[int | SSAValue]:
+def mixed_list(static: DenseArrayBase[Any], dynamic: Sequence[SSAValue]) -> list[int | SSAValue]:
     """Joins the two halves in which MLIR stores offsets, sizes and strides."""
     return filled(map(int, static.get_values()), dynamic)
 
