@@ -57,7 +57,6 @@ def _cut(scope: Scope, root: Expr) -> tuple[list[Expr], list[Expr]]:
         if (
             expr in reached
             and isinstance(expr, Apply)
-            and expr not in scope.known
             and expr.name not in arithmetic.DIVISIONS  # These check their active lanes.
             and scope.lanes is not None
             and scope.lanes.loop in free[expr]
