@@ -59,7 +59,9 @@ def _from_front(index: Size, size: Size) -> Size:
     """Python's meaning of a negative index."""
     if isinstance(index, int):
         return plain(index + size) if index < 0 else index
-    return index if index.is_nonnegative else plain(index - size * Max(-1, Min(index, 0)))
+    if index.is_nonnegative:
+        return index
+    return plain(index - size * Max(sympy.S.NegativeOne, Min(index, sympy.S.Zero)))
 
 
 def _start(start: Size | None, size: Size) -> Size:
@@ -68,8 +70,8 @@ def _start(start: Size | None, size: Size) -> Size:
         return 0
     front = sympy.sympify(_from_front(start, size))
     if isinstance(start, int):
-        return plain(Max(front, 0) if start < 0 else Min(front, size))
-    return plain(Min(Max(front, 0), size))
+        return plain(Max(front, sympy.S.Zero) if start < 0 else Min(front, size))
+    return plain(Min(Max(front, sympy.S.Zero), size))
 
 
 @lowers("slice slice_copy")
