@@ -19,9 +19,9 @@ from layline.targets.trainium.kernels import (
     Helpers,
     Kernel,
     Preference,
-    cycles_of,
     is_argument,
     plain_layout,
+    price_of,
 )
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import SBUF
@@ -101,7 +101,7 @@ class _Offer(Offer):
                 shape, dim = shape_of(value), preference.dims.get(value)
                 if dim is None:
                     continue
-                layout = on_partitions(dim, shape)
+                layout = on_partitions(dim, shape, self._batch_dims(value))
                 if self.costs.can_hold(layout, shape, dtype_of(value.type)):
                     wished[value].append(layout)
                 elif dim == len(shape) - 1 and self.is_anchor:  # Then DMA needs no transposes.
@@ -111,6 +111,24 @@ class _Offer(Offer):
                 if isinstance(access, Gather) and access.tensor in self.tensors:
                     wished[access.tensor].append(_table_layout(access, formula))
         return wished
+
+    def _batch_dims(self, value: SSAValue) -> set[int]:
+        """Those that a product takes one point at a time, such as heads. Were they innermost, the
+        wide strides of its tiles would halve every engine's speed."""
+        if not self.is_anchor:
+            return set()
+        analysis = self.kernel.tilers[-1].analysis
+        formula, batch = analysis.formula, set[int]()
+        for fold in analysis.outer_products:
+            left, right = (analysis.free[factor] for factor in analysis.factors[fold])
+            batch |= left & right & set(formula.loops)
+        return {
+            dim
+            for access in formula.accesses
+            if access.tensor is value
+            for dim, index in enumerate(access.indices)
+            if not batch.isdisjoint(formula.loops_of(index))
+        }
 
     def candidates(self, domains: Domains) -> Iterator[Candidate]:
         found: dict[tuple[Layout, ...], int] = {}
@@ -146,7 +164,7 @@ class _Offer(Offer):
         key = tuple(layouts.get(value) or plain_layout(value) for value in self.tensors)
         if key not in self._cycles:
             plans = self.kernel.plan(self.kernel.placed(layouts))
-            self._cycles[key] = inf if plans is None else cycles_of(plans, self.costs.machine)
+            self._cycles[key] = inf if plans is None else price_of(plans, self.costs.machine)
         cycles = self._cycles[key]
         for result in self.op.results:
             updated = updated_operand(self.op, result.index)

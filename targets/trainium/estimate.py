@@ -24,6 +24,8 @@ from layline.targets.trainium.rules import PARTITIONS
 
 AHEAD_SHARE = 1 / 16
 """Of SBUF, for each stream of tiles that DMA loads or stores."""
+DMA_PRICE = 0.2
+"""Even DMA that a kernel hides has a price, as it keeps later kernels from loading ahead."""
 
 Spans = dict[Any, tuple[float, float]]
 

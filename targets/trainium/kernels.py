@@ -13,9 +13,9 @@ from layline.dialects.element_types import dtype_of, element_type_of
 from layline.dialects.layout import ConvertOp, Layout
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
-from layline.targets.trainium.estimate import estimate
+from layline.targets.trainium.estimate import DMA_PRICE, estimate
 from layline.targets.trainium.machine import Machine
-from layline.targets.trainium.program import SBUF, Buffer, Contents
+from layline.targets.trainium.program import SBUF, Buffer, Contents, instructions_in
 from layline.targets.trainium.tiler.normalize import formulas_for, normalized
 from layline.targets.trainium.tiler.search import Plan, Role, Stored, Tiler, aligned
 from layline.targets.trainium.tiler.views import View, new_buffer, view_of
@@ -129,10 +129,13 @@ def _misses(preference: Preference, stored: Stored, tiler: Tiler) -> tuple[bool,
     return tiler.formula.stores[0].tensor in missed, len(missed)
 
 
-def cycles_of(plans: Sequence[Plan], machine: Machine) -> float:
-    if len(plans) == 1:
-        return plans[0].cycles
-    return estimate([item for plan in plans for item in plan.body], machine).cycles
+def price_of(plans: Sequence[Plan], machine: Machine) -> float:
+    """An op's cycles, and a share of those in which later ops cannot load ahead."""
+    body = [item for plan in plans for item in plan.body]
+    cycles, dma = (plans[0].cycles, plans[0].dma) if len(plans) == 1 else estimate(body, machine)
+    # The queue runs in order, so nothing overtakes a load that waits for an earlier op's result.
+    holds_queue = any(op.engine == "load" and not op.fetches_input for op in instructions_in(body))
+    return cycles + DMA_PRICE * (cycles if holds_queue else dma)
 
 
 def _stand_in(shape: Sequence[int], dtype: np.dtype) -> SSAValue:
@@ -159,7 +162,7 @@ class Helpers:
     ) -> float:
         kernel = self.copy(shape, dtype)
         plans = kernel.plan(kernel.placed(dict(zip(kernel.values, (result, source), strict=False))))
-        return float("inf") if plans is None else cycles_of(plans, self.machine)
+        return float("inf") if plans is None else price_of(plans, self.machine)
 
     def route(
         self, shape: tuple[int, ...], dtype: np.dtype, source: Layout, result: Layout
@@ -194,7 +197,7 @@ class Helpers:
             for boxes in ([whole], strips)[: 2 - is_whole]
         ]
         plans = [kernel.plan(kernel.placed({value: layout})) for kernel in kernels]
-        costs = [float("inf") if p is None else cycles_of(p, self.machine) for p in plans]
+        costs = [float("inf") if p is None else price_of(p, self.machine) for p in plans]
         return kernels[costs.index(min(costs))], min(costs)
 
     def halo_cycles(self, shape: tuple[int, ...], dtype: np.dtype, layout: Layout) -> float:

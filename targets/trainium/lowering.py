@@ -15,7 +15,7 @@ from layline.targets.trainium.costs import too_large
 from layline.targets.trainium.dialect import MACHINE, OBJECTIVE_CYCLES, PREDICTED_CYCLES, SPILLS
 from layline.targets.trainium.estimate import predicted_cycles
 from layline.targets.trainium.graph import Fill, Graph, Launch, Storage
-from layline.targets.trainium.kernels import cycles_of
+from layline.targets.trainium.kernels import price_of
 from layline.targets.trainium.machine import Machine, load_machine
 from layline.targets.trainium.placement import SbufProblem, place_hbm, place_psum
 from layline.targets.trainium.program import SBUF, Program, instructions_in
@@ -57,7 +57,7 @@ class _Lowering:
     def run(self) -> None:
         graph, machine, launches = self.graph, self.machine, self.graph.launches
         plans = [self._plan(launch) for launch in launches]
-        objective = sum(cycles_of(own, machine) for own in plans)
+        objective = sum(price_of(own, machine) for own in plans)
         users = defaultdict[Storage, list[int]](list)
         for time, launch in enumerate(launches):
             for each in launch.tensors:

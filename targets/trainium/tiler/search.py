@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import islice, product
 from typing import Any, NamedTuple
 
-from layline.targets.trainium.estimate import estimate, unstalled_cycles
+from layline.targets.trainium.estimate import DMA_PRICE, estimate, unstalled_cycles
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import PSUM, SBUF, Buffer, Item
 from layline.targets.trainium.rules import BANK_ELEMENTS, FREE_AXES, PARTITIONS
@@ -43,8 +43,6 @@ _FULLER = 1.4
 """Merged loops are tried if they fill this many times as much of the partitions."""
 _SCRATCH_PRICE = 0.01
 """A plan that fills SBUF must be this much faster, as it leaves no room to keep tensors."""
-_DMA_PRICE = 0.2
-"""Even DMA that a kernel hides has a price, as it keeps later kernels from loading ahead."""
 
 
 class Role(NamedTuple):
@@ -180,7 +178,7 @@ class Tiler:
 
     def _score(self, plan: Plan) -> float:
         crowding = _SCRATCH_PRICE * plan.scratch / self.machine.sbuf_bytes
-        return plan.cycles * (1 + crowding) + _DMA_PRICE * plan.dma
+        return plan.cycles * (1 + crowding) + DMA_PRICE * plan.dma
 
     def _score_either_way(self, plan: Plan) -> float:
         """Counts what waiting for loads hides, since those may yet run ahead."""

@@ -191,12 +191,13 @@ def is_supported(layout: Layout) -> bool:
     )
 
 
-def on_partitions(dim: int, shape: Sequence[int]) -> Layout:
-    """In SBUF, with `dim` along the partitions."""
+def on_partitions(dim: int, shape: Sequence[int], outer: Collection[int] = ()) -> Layout:
+    """In SBUF, with `dim` along the partitions and the `outer` dimensions before the others."""
     own = [Factor(dim, place=PARTITION)]
     if shape[dim] > PARTITIONS:
         own = [Factor(dim, 1, PARTITIONS, PARTITION), Factor(dim, PARTITIONS)]
-    others = (Factor(other) for other in range(len(shape)) if other != dim)
+    order = sorted(range(len(shape)), key=lambda other: other not in outer)
+    others = (Factor(other) for other in order if other != dim)
     return Layout((*own, *others), space=SBUF).simplified(shape)
 
 

@@ -9,6 +9,9 @@ from support import assert_close, evaluate, seeded_inputs
 import layline
 from layline.dialects.layout import Layout, LayoutAttr
 from layline.reading import verify
+from layline.targets.trainium.costs import TrainiumCosts
+from layline.targets.trainium.estimate import DMA_PRICE
+from layline.targets.trainium.machine import load_machine
 from layline.targets.trainium.tiler import search
 
 
@@ -104,6 +107,16 @@ def test_heads_are_interleaved_inside_their_loops(monkeypatch):
     joined = check(text).statistics()["cycles"]
     monkeypatch.setattr(search, "interleaved", itertools.chain.from_iterable)
     assert joined < 0.85 * check(text).statistics()["cycles"]
+
+
+def test_operands_on_chip_have_their_heads_outermost():
+    text = attention(*["tensor<128x12x64xf32>"] * 2)
+    for each in "ij":
+        text = text.replace(f"-> (h, {each},", f"-> ({each}, h,")
+    (op,) = (op for op in layline.parse(text).walk() if op.name == "nn.attention")
+    wishes = TrainiumCosts(load_machine(None)).offer(op, None).wishes()
+    orders = {tuple(factor.dim for factor in layout.factors) for layout in wishes[op.operands[1]]}
+    assert (2, 1, 0) in orders and (2, 0, 1) not in orders
 
 
 UPDATE = """func.func @main(%x: tensor<8x6xf32>, %row: tensor<1x6xf32>, %at: tensor<2xindex>,
@@ -266,5 +279,6 @@ def test_weights_load_while_earlier_ops_compute():
     }}"""
     first, *others = seeded_inputs(layline.parse(text))
     figures = check(text, [abs(first) + 1, *others], {1: others[0]}).statistics()
-    assert figures["cycles"] < 0.8 * figures["objective_cycles"]
+    dma = figures["dma_use"] * figures["cycles"]
+    assert figures["cycles"] < 0.8 * (figures["objective_cycles"] - DMA_PRICE * dma)
     assert figures["predicted_cycles"] == pytest.approx(figures["cycles"], rel=0.1)
