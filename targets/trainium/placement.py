@@ -9,7 +9,7 @@ import numpy as np
 from layline.solvers import allocation
 from layline.targets.trainium.estimate import head_start
 from layline.targets.trainium.machine import Machine
-from layline.targets.trainium.prefetch import Loads, first_fetch, leads_of
+from layline.targets.trainium.prefetch import first_fetch, leads_of, loads_of
 from layline.targets.trainium.program import HBM, PSUM, SBUF, Buffer, Rotation, turns_of
 from layline.targets.trainium.rules import BANK_BYTES, PARTITIONS
 from layline.targets.trainium.tiler.search import ALIGNMENT, Plan, aligned
@@ -47,7 +47,7 @@ class SbufProblem:
     ) -> None:
         self._machine = machine
         bodies = ([item for plan in plans for item in plan.body] for plans in kernels)
-        self._kernels = [Loads(body, machine) for body in bodies]
+        self._kernels = loads_of(bodies, machine)
         self._leads = [0.0] * len(kernels)
         self._others = [_Block([buffer], times) for buffer, times in tensors.items()]
         self._loaded: list[_Block] = []
@@ -109,7 +109,7 @@ class SbufProblem:
                 blocks.append(block._replace(times=range(start, time + 1)))
                 additions |= extra
         for time, block in enumerate(self._reloaded):
-            start = reserve(block.size, time, usual[time])
+            start = reserve(block.size, time, min(usual[time], first_fetch(kernels, leads, time)))
             blocks.append(_Block(block.buffers, range(start, time + 1)))
         blocks = [block for block in blocks if block.buffers]
         answer = allocation.allocate(self._problem(blocks), "greedy")

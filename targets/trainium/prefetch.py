@@ -4,13 +4,14 @@ A kernel is priced with a few buffers for each stream of tiles. Where the queue 
 one kernel and hold up a later one, SBUF that is to spare gives those streams more buffers.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from math import ceil
 from typing import NamedTuple
 
 from layline.targets.trainium.estimate import Pace, pace_of
 from layline.targets.trainium.machine import Machine
-from layline.targets.trainium.program import Buffer, Item, Rotation, with_trips
+from layline.targets.trainium.program import Buffer, Item, Rotation, instructions_in, with_trips
+from layline.targets.trainium.rules import PARTITIONS
 
 _MOST_BUFFERS = 48
 _CAUTION = 0.85
@@ -27,12 +28,17 @@ class Stream(NamedTuple):
 class Loads:
     """What one kernel asks of the load queue."""
 
-    def __init__(self, body: Sequence[Item], machine: Machine) -> None:
+    def __init__(self, body: Sequence[Item], machine: Machine, old: Container[Buffer]) -> None:
+        """The `old` temporaries were stored so long ago that no load has to wait for them."""
         self.pace: Pace = pace_of(body, machine)
         loads = [(op, ceil(trips)) for op, trips in with_trips(body) if op.engine == "load"]
         self.streams = [Stream(op.results[0].buffer, n) for op, n in loads if op.fetches_input]
         self.other_targets = [op.results[0].buffer for op, _ in loads if not op.fetches_input]
-        self.holds_queue = bool(self.other_targets) or any(
+        waits_for_data = any(
+            not op.fetches_input and (trips > 1 or any(t.buffer not in old for t in op.reads))
+            for op, trips in loads
+        )
+        self.holds_queue = waits_for_data or any(
             isinstance(target, Buffer) and trips > 1 for target, trips in self.streams
         )
         """Whether a load waits for the kernel or the one before it, and so do all that follow."""
@@ -48,6 +54,21 @@ class Loads:
                     Buffer(target.space, target.dtype, target.size) for _ in range(count)
                 ]
         return extra
+
+
+def loads_of(bodies: Iterable[Sequence[Item]], machine: Machine) -> list[Loads]:
+    """Of kernels that run in this order."""
+    longest_lead = machine.sbuf_bytes * PARTITIONS / machine.dma_bytes_per_cycle
+    kernels, now, stored = list[Loads](), 0.0, dict[Buffer, float]()
+    for body in bodies:
+        ops = list(instructions_in(body))
+        own = {op.results[0].buffer for op in ops if op.engine == "store"}
+        read = {op.reads[0].buffer for op in ops if op.engine == "load"} - own
+        old = {buffer for buffer in read if stored.get(buffer, now) + longest_lead < now}
+        kernels.append(Loads(body, machine, old))
+        now += kernels[-1].pace.cycles
+        stored |= dict.fromkeys(own, now)
+    return kernels
 
 
 def leads_of(kernels: Sequence[Loads], limits: Sequence[float]) -> list[float]:

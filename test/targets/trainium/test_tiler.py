@@ -12,6 +12,8 @@ from layline.reading import verify
 from layline.targets.trainium.costs import TrainiumCosts
 from layline.targets.trainium.estimate import DMA_PRICE
 from layline.targets.trainium.machine import load_machine
+from layline.targets.trainium.prefetch import loads_of
+from layline.targets.trainium.program import HBM, SBUF, Axis, Buffer, Instruction, Pattern
 from layline.targets.trainium.tiler import search
 
 
@@ -282,3 +284,17 @@ def test_weights_load_while_earlier_ops_compute():
     dma = figures["dma_use"] * figures["cycles"]
     assert figures["cycles"] < 0.8 * (figures["objective_cycles"] - DMA_PRICE * dma)
     assert figures["predicted_cycles"] == pytest.approx(figures["cycles"], rel=0.1)
+
+
+def test_only_the_load_of_a_recent_result_holds_up_prefetching():
+    small, large = (Buffer(HBM, np.dtype(np.float32), 128 * n) for n in (1, 60_000))
+
+    def transfer(queue, remote):
+        axes = Axis(128, 0), Axis(remote.size // 128, 1)
+        local = Buffer(SBUF, remote.dtype, remote.size // 128)
+        tiles = [(Pattern(each, 0, axes),) for each in (local, remote)]
+        return [Instruction("dma_copy", queue, *tiles[:: 1 if queue == "load" else -1])]
+
+    steps = ("store", small), ("load", small), ("store", large), ("load", small)
+    kernels = loads_of([transfer(*step) for step in steps], load_machine(None))
+    assert [kernel.holds_queue for kernel in kernels] == [False, True, False, False]
