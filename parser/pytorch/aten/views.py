@@ -15,6 +15,10 @@ from layline.parser.pytorch.builder import Builder, Tensor, tensor_type
 from layline.parser.pytorch.scalars import element_type
 from layline.parser.pytorch.sizes import Shape, Size, is_static, plain
 
+# Their annotations refuse integers and each other's results, though both work.
+_max: Any = Max
+_min: Any = Min
+
 
 @lowers("alias clone contiguous detach lift_fresh lift_fresh_copy resolve_conj resolve_neg")
 @lowers("alias_copy detach_copy positive prims.clone prims.view_of")
@@ -59,9 +63,7 @@ def _from_front(index: Size, size: Size) -> Size:
     """Python's meaning of a negative index."""
     if isinstance(index, int):
         return plain(index + size) if index < 0 else index
-    if index.is_nonnegative:
-        return index
-    return plain(index - size * Max(sympy.S.NegativeOne, Min(index, sympy.S.Zero)))
+    return index if index.is_nonnegative else plain(index - size * _max(-1, _min(index, 0)))
 
 
 def _start(start: Size | None, size: Size) -> Size:
@@ -70,8 +72,8 @@ def _start(start: Size | None, size: Size) -> Size:
         return 0
     front = sympy.sympify(_from_front(start, size))
     if isinstance(start, int):
-        return plain(Max(front, sympy.S.Zero) if start < 0 else Min(front, size))
-    return plain(Min(Max(front, sympy.S.Zero), size))
+        return plain(_max(front, 0) if start < 0 else _min(front, size))
+    return plain(_min(_max(front, 0), size))
 
 
 @lowers("slice slice_copy")
