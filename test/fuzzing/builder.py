@@ -115,7 +115,7 @@ class Builder:
 
     def new_size(self, *beside):
         """A size that leaves a tensor with these other sizes within the room."""
-        most = max(2, self.room // max(1, prod(beside)))
+        most = max(2, min(self.sizes), self.room // max(1, prod(beside)))
         return self.random.choice([n for n in self.sizes if n <= most])
 
     def new_shape(self, rank):
