@@ -292,6 +292,11 @@ class _KeepingInterpreter(Interpreter):
                     return result.clone()
         return result
 
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        """Export cannot trace Dynamo's form of `.data`."""
+        is_data = target is torch._C._autograd._get_data_attr
+        return super().call_function(torch.detach if is_data else target, args, kwargs)
+
     def output(self, *_: Any, **__: Any) -> Any:
         return map_arg(self._kept, self.env.__getitem__)
 

@@ -23,6 +23,7 @@ from layline.errors import LaylineError
 from layline.parser.pytorch import guards
 from layline.parser.pytorch.locations import LineRecorder, Locations
 from layline.parser.pytorch.sizes import SYMBOLIC, Size, expression_of
+from layline.pytorch.assignments import Assignments
 from layline.pytorch.inputs import Inputs
 from layline.pytorch.probes import Probe, all_hold
 from layline.pytorch.shortcuts import Shortcuts
@@ -135,8 +136,9 @@ class _Flat(torch.nn.Module):
         has_cache = any(kwargs.get(name) is not None for name in ("cache", "past_key_values"))
         if "use_cache" in list(parameters)[len(args) :] and not has_cache:
             kwargs = {"use_cache": False, **kwargs}
+        assignments = Assignments(self.module)
         try:
-            with Shortcuts(), LineRecorder(inspect.currentframe()):
+            with Shortcuts(), LineRecorder(inspect.currentframe()), assignments:
                 outputs, spec = pytree.tree_flatten(self.module(*args, **kwargs))
         except GuardOnDataDependentSymNode as error:  # Export would print the whole graph.
             raise _export_error(error) from error
@@ -147,7 +149,7 @@ class _Flat(torch.nn.Module):
                     "tensors, or see torch.export.register_dataclass"
                 )
         self.record_spec(spec)
-        return outputs
+        return assignments.as_writes(outputs)
 
 
 def _dynamic_axes(module: torch.nn.Module, inputs: Inputs, dynamic: Dynamic) -> Axes:

@@ -13,6 +13,7 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
+from layline.errors import LaylineError
 from layline.parser.pytorch import guards
 from layline.parser.pytorch.sizes import Size, expression_of, plain
 from layline.pytorch.weights import version_of
@@ -95,8 +96,8 @@ class Probe:
         try:
             with _restoring(held.values()):
                 expected = self._module(*(x.clone() for x in tensors))
-        except Exception:
-            return or_fails
+        except Exception as error:
+            return or_fails and not isinstance(error, LaylineError)
         try:
             with _restoring(held.values()):
                 actual = program.graph_module(*operands)
