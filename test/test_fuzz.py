@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from fuzzing import guards, trials
 from fuzzing.builder import FLOATS
-from fuzzing.tolerance import Expectation
+from fuzzing.tolerance import Expectation, Formats
 
 import layline
 from layline.transforms.symbols import find_entry
@@ -36,6 +36,17 @@ def test_bounds_allow_another_order_of_summing_but_not_a_wrong_element(element, 
     assert expectation.mismatch([result.astype(dtype)]) is None
     result[32, 5] += error / 4
     assert "1 of 1089 positions: at [32, 5]" in expectation.mismatch([result.astype(dtype)])
+
+
+def test_bounds_allow_the_subnormals_of_a_coarser_format_but_not_zero():
+    module = layline.parse("""func.func @main(%x: tensor<1xf32>) -> tensor<1xf32> {
+      %r = arith.mulf %x, %x : tensor<1xf32>
+      return %r : tensor<1xf32>
+    }""")
+    x = np.float32([2**-11 * 1.0625])
+    expectation = Expectation(find_entry(module, None), [x], Formats(values=np.float16))
+    assert expectation.mismatch([np.float32(np.float16(x) ** 2)]) is None
+    assert expectation.mismatch([0 * x])
 
 
 def test_a_read_past_a_buffer_is_reported_with_its_seed(monkeypatch, capsys):

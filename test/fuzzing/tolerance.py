@@ -71,10 +71,10 @@ class _NoisyFrame(Frame):
     formats: Formats = field(default_factory=Formats)
     noise: np.random.Generator | None = None
 
-    def _disturbed(self, x, dtype, unit):
+    def _disturbed(self, x, dtype, unit, least):
         if not is_float(x.dtype):
             return x
-        step = float(ml_dtypes.finfo(dtype).smallest_subnormal)
+        step = max(least, float(ml_dtypes.finfo(dtype).smallest_subnormal))
         wide = x.astype(np.float64)
         change = self.noise.uniform(-1, 1, x.shape) * (unit * np.abs(wide) + step)
         return np.where(np.isfinite(wide), wide + change, wide).astype(dtype)
@@ -94,6 +94,8 @@ class _NoisyFrame(Frame):
             unit = coarsest
         else:
             return results
+        # Sums are scaled to stay in the range of the target's format. Other ops are not.
+        least = 0 if terms else float(ml_dtypes.finfo(formats.values).smallest_subnormal)
         if terms:
             total = min(_unit(dtype), _unit(formats.sums))
             total = max(total, _unit(formats.values))
@@ -102,10 +104,10 @@ class _NoisyFrame(Frame):
             # Cancellation shows only if the terms are disturbed, not just their sum.
             for value, x in zip(op.operands, operands, strict=True):
                 widest = max(x.dtype, dtype, key=lambda each: each.itemsize)
-                self.values[value] = self._disturbed(x, widest, unit)
+                self.values[value] = self._disturbed(x, widest, unit, least)
             results = super().run_op(op)
             self.values.update(zip(op.operands, operands, strict=True))
-        results = [self._disturbed(x, x.dtype, unit) for x in results]
+        results = [self._disturbed(x, x.dtype, unit, least) for x in results]
         self.values.update(zip(op.results, results, strict=True))
         return results
 
