@@ -18,6 +18,13 @@ _LINUX_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _ARCHITECTURES = ("x86_64", "aarch64", "riscv64")
 _LLVM_NAME = re.compile(r"[\w.][\w.-]*", re.ASCII)
 
+_INTEGER_PAIR_PRODUCTS = {
+    16: ("sse2", "llvm.x86.sse2.pmadd.wd"),
+    32: ("avx2", "llvm.x86.avx2.pmadd.wd"),
+    64: ("avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+}
+"""The feature and the intrinsic, by the bytes in a vector."""
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -50,6 +57,12 @@ class Machine:
     def has_masks(self) -> bool:
         """Whether masked stores, gathers and scatters are ordinary, quick instructions."""
         return self.has("avx512f") or self.has("v")
+
+    @property
+    def integer_pair_product(self) -> str | None:
+        """The intrinsic that multiplies vectors of i16, and adds neighbours into i32 lanes."""
+        feature, name = _INTEGER_PAIR_PRODUCTS.get(self.vector_bytes, ("", None))
+        return name if self.has(feature) else None
 
     def check_runnable(self) -> None:
         """Refuses a machine whose code would stop this host with an illegal instruction."""

@@ -151,7 +151,7 @@ class _Inliner:
         parallel = [loop for loop in range(len(nest.extents)) if loop not in nest.reductions]
         loops = self.new_loops([nest.extents[loop] for loop in parallel])
         point = dict(zip(parallel, loop_indices(loops), strict=True))
-        if all(_writes_once(nest, output) for output in range(len(nest.outputs))):
+        if all(writes_once(nest, output) for output in range(len(nest.outputs))):
             values = self.evaluate(nest, point)
             stores = [
                 Store(result, self.placed(nest.outputs[output].indices, point), values[output])
@@ -328,7 +328,7 @@ def _nested_tuples(entries: Any) -> Any:
     return tuple(map(_nested_tuples, entries)) if isinstance(entries, list) else entries
 
 
-def _writes_once(nest: Nest, output: int) -> bool:
+def writes_once(nest: Nest, output: int) -> bool:
     """Whether each point of the parallel loops has an element of the output to itself."""
     seen: set[int] = set()
     for index in nest.outputs[output].indices:

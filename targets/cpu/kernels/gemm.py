@@ -10,6 +10,8 @@ for each batch point, block of rows and panel of columns:   # shared between the
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from xdsl.dialects.builtin import i16
+
 from layline.targets.cpu.dialect import GemmSchedule
 from layline.targets.cpu.kernels import interleaving
 from layline.targets.cpu.kernels.frame import Frame
@@ -199,14 +201,17 @@ class Gemm:
 
     def _widened(self, rows: list[Source], length: Index) -> list[Source]:
         b, lanes, element = self.b, self.product.lanes, self.fold.type
+        group = self.product.group
+        load = Source.load_pairs if group == 2 else Source.load
         wide = [Source(self.wide_rows, element).moved(b, n * self.pitch) for n in range(len(rows))]
         whole = b.sub(length, b.urem(length, lanes))
         for start, stop, step, width in ((0, whole, lanes, lanes), (whole, length, 1, None)):
             if not is_constant(b.sub(stop, start), 0):
                 with b.loop(start, stop, step) as trip:
                     for row, copy in zip(rows, wide, strict=True):
-                        b.write(copy.pointer, trip.index, element, row.load(b, trip.index, width))
-        return wide
+                        value = load(row, b, b.mul(trip.index, group), width)
+                        b.write(copy.pointer, trip.index, element, value)
+        return [copy._replace(element=i16) for copy in wide] if group == 2 else wide
 
     def _row(self, scope: Scope, row: Index) -> Scope:
         return scope.inside(self.frame.point(self.formula, self.product.rows, row))

@@ -12,7 +12,18 @@ from layline.targets.cpu.kernels.frame import Frame
 from layline.targets.cpu.kernels.scope import Scope
 from layline.targets.cpu.llvm import arithmetic
 from layline.targets.cpu.llvm.builder import Builder, Index
-from layline.targets.cpu.llvm.types import I8, I32, VOID, Value, bits_of, constant, lanes_of
+from layline.targets.cpu.llvm.types import (
+    I8,
+    I16,
+    I32,
+    VOID,
+    Value,
+    bits_of,
+    bytes_of,
+    constant,
+    lanes_of,
+    vector_of,
+)
 from layline.targets.cpu.plans.products import CHAINS, Level, Operand, Product
 from layline.transforms.compute.expressions import Apply
 
@@ -40,6 +51,17 @@ class Source(NamedTuple):
         for cast in self.casts:
             value = arithmetic.apply(b, cast.name, [value], [cast.operands[0].type], cast.type)
         return value
+
+    def load_pairs(
+        self, b: Builder, offset: Index, lanes: int | None, mask: Value | None = None
+    ) -> Value:
+        """Two neighbours in each i32 lane. Bytes are extended to 16 bits."""
+        start = self.moved(b, offset).pointer
+        if bytes_of(self.element) == 2:
+            return b.read(start, 0, I32, lanes, mask)
+        narrow = b.bitcast(b.read(start, 0, I16, lanes, mask), vector_of(I8, 2 * (lanes or 1)))
+        halves = b.resize(narrow, I16, signed=self.casts[0].name == "arith.extsi")
+        return b.bitcast(halves, vector_of(I32, lanes))
 
     def moved(self, b: Builder, offset: Index) -> Source:
         return self._replace(pointer=b.address(self.pointer, offset, self.element))
@@ -115,7 +137,7 @@ class Microkernel:
     """One for each vector of a row of the panel."""
     prefetch: Prefetch | None = None
     paired: bool = False
-    """Each lane holds two bf16 numbers, and a trip adds both of their products."""
+    """Each lane holds two bf16 or i16 numbers, and a trip adds both of their products."""
     streams: int = 1
     """The innermost loop is cut into this many parts, which are read in step."""
 
@@ -193,12 +215,14 @@ class Microkernel:
     def _load(
         self, source: Source, offset: Index, lanes: int | None = None, mask: Value | None = None
     ) -> Value:
-        if self.paired:
-            return self.b.read(source.moved(self.b, offset).pointer, 0, I32, lanes, mask)
-        return source.load(self.b, offset, lanes, mask)
+        return (source.load_pairs if self.paired else source.load)(self.b, offset, lanes, mask)
 
     def _multiply_add(self, left: Value, right: Value, total: Value) -> Value:
         b = self.b
+        if self.paired and not isinstance(self.element, AnyFloat):
+            assert b.machine.integer_pair_product
+            halves = [b.bitcast(x, vector_of(I16, 2 * self.lanes)) for x in (left, right)]
+            return b.add(b.call_named(b.machine.integer_pair_product, total.type, halves), total)
         if self.paired:  # LLVM upgrades this signature, which needs no bfloat type, as it parses.
             return b.call_named(
                 "llvm.x86.avx512bf16.dpbf16ps.512", total.type, [total, left, right]

@@ -11,7 +11,7 @@ from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import IntegerType, bf16, f32
+from xdsl.dialects.builtin import IntegerType, bf16, f32, i8, i32
 
 from layline.dialects.element_types import dtype_of
 from layline.targets.cpu.dialect import GemmSchedule
@@ -93,7 +93,7 @@ class Product:
     depth: Sequence[int]
     lanes: int
     pair_loop: int | None = None
-    """A loop of the sum that the machine's bf16 dot product takes two trips at a time."""
+    """A loop of the sum that the machine's bf16 or i16 dot product takes two trips at a time."""
 
     @property
     def group(self) -> int:
@@ -103,7 +103,7 @@ class Product:
     @cached_property
     def widens_rows(self) -> bool:
         """Whether a tile first widens its narrow rows as vectors, not as it broadcasts them."""
-        if not self.broadcast.casts or self.pair_loop is not None or self.pairable_loops():
+        if not self.broadcast.casts or (self.broadcast.read.type == bf16 and self.pairable_loops()):
             return False
         loops = [loop for loop in self.depth if self.placed.formula.static_extent(loop) != 1]
         return len(loops) == 1 and self.placed.stride(self.broadcast.read, loops[0]) == 1
@@ -111,9 +111,10 @@ class Product:
     def pairable_loops(self) -> list[int]:
         """Those that could be `pair_loop`, were the vector operand laid out for it."""
         placed, machine = self.placed, self.placed.machine
-        if not (machine.has("avx512bf16") and self.lanes == 16) or any(
-            operand.read.type != bf16 or [cast.type for cast in operand.casts] != [f32]
-            for operand in (self.broadcast, self.vector)
+        types = {(x.read.type, *(c.type for c in x.casts)) for x in (self.broadcast, self.vector)}
+        if not (
+            (types == {(bf16, f32)} and machine.has("avx512bf16") and self.lanes == 16)
+            or (types == {(i8, i32)} and machine.integer_pair_product)
         ):
             return []
         return [

@@ -15,12 +15,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import reduce
+from itertools import chain
 from math import prod
 from typing import NamedTuple, cast
 
 from llvmlite import ir
 from xdsl.dialects import arith, cf, func, memref
-from xdsl.dialects.builtin import DYNAMIC_INDEX, ContainerType, FloatAttr, IntegerAttr, MemRefType
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    ContainerType,
+    FloatAttr,
+    IntegerAttr,
+    MemRefType,
+    TensorType,
+)
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.utils.exceptions import VerifyException
 
@@ -51,6 +59,7 @@ from layline.targets.cpu.runtime.memory import (
     RESULT_HUGE_FROM,
     Block,
 )
+from layline.targets.cpu.runtime.origins import Origins
 from layline.targets.cpu.runtime.pool import RUN_PARTS, nanoseconds
 from layline.targets.cpu.runtime.program import Failure, Kernel
 
@@ -276,8 +285,10 @@ class _Emitter:
 
     def launch(self, op: memory.LaunchOp) -> None:
         b, kernel = self.b, self.kernels[op.callee()]
+        offsets = self.offsets(op, kernel.origins) if kernel.origins else {}
         for slot, operand in enumerate(op.operands):
             value = self.buffers[operand].data if operand in self.buffers else self.scalars[operand]
+            value = b.address(value, offsets.get(slot, 0), I8)
             element = PTR if operand in self.buffers else register_type(operand.type)
             b.write(b.address(self.slots, slot, I64), 0, element, value)
         start = nanoseconds(b) if self.timed else None
@@ -299,6 +310,18 @@ class _Emitter:
             # The ops of a shared kernel carry the locations of only one of its launches.
             shared = kernel.launches > 1
             self.host.failures += [f._replace(op=op) if shared else f for f in kernel.failures]
+
+    def offsets(self, op: memory.LaunchOp, origins: Origins) -> dict[int, Index]:
+        """The bytes from the start of each operand that has an origin to that element."""
+        b, sizes, offsets = self.b, map(self.index, op.sizes), dict[int, Index]()
+        for slot, type in enumerate(chain(*op.signature())):
+            if isinstance(type, TensorType):
+                shape = [next(sizes) if n == DYNAMIC_INDEX else n for n in type.get_shape()]
+                offset: Index = 0
+                for dim, index in origins.get(slot, {}).items():
+                    offset = b.add(b.mul(offset, shape[dim]), index)
+                offsets[slot] = b.mul(offset, bytes_of(type.element_type))
+        return offsets
 
     def parts(self, op: memory.LaunchOp) -> Index:
         """The most threads that are worth waking at this call's sizes."""

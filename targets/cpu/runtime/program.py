@@ -17,6 +17,7 @@ from layline.targets.cpu.dialect import KernelOp
 from layline.targets.cpu.llvm.cache import Entry, cached, key_for
 from layline.targets.cpu.llvm.compiler import Compiler
 from layline.targets.cpu.machine import Machine
+from layline.targets.cpu.runtime.origins import Origins, take_origins
 
 
 class Failure(NamedTuple):
@@ -34,6 +35,7 @@ class Kernel(NamedTuple):
     max_parts: int
     failures: Sequence[Failure]
     launches: int
+    origins: Origins | None = None
 
 
 def launch_counts(function: func.FuncOp) -> Counter[Operation]:
@@ -70,13 +72,15 @@ def compile_kernels(
     kernels: dict[Operation, Kernel] = {}
     entries: dict[str, Entry] = {}
     for op, launches in launch_counts(function).items():
-        text = _text_that_decides_code(op)
+        moved = op.clone(clone_name_hints=False)
+        origins = take_origins(moved)
+        text = _text_that_decides_code(moved)
         key = key_for(compiler, text)
         symbol, ops = f"kernel_{key}", list(op.walk())
 
-        def build(symbol: str = symbol, ops: list[Operation] = ops) -> Entry:
-            module, failures = generate_kernel(ops[0], symbol, compiler.machine)
-            positions = {each: position for position, each in enumerate(ops)}
+        def build(symbol: str = symbol, source: Operation = moved if origins else op) -> Entry:
+            module, failures = generate_kernel(source, symbol, compiler.machine)
+            positions = {each: position for position, each in enumerate(source.walk())}
             notes = [(positions.get(failure.op, 0), failure.message) for failure in failures]
             return Entry(compiler.object_code(module), notes)
 
@@ -84,7 +88,7 @@ def compile_kernels(
             # A resource's name says nothing about its data once this process has ended.
             entries[symbol] = build() if "dense_resource<" in text else cached(key, build)
         failures = [Failure(ops[position], message) for position, message in entries[symbol].notes]
-        kernels[op] = Kernel(symbol, max_parts(op), failures, launches)
+        kernels[op] = Kernel(symbol, max_parts(op), failures, launches, origins)
     return kernels, [entry.code for entry in entries.values()]
 
 
@@ -98,8 +102,8 @@ def symbol_name(op: Operation) -> str:
     return name.data
 
 
-def _text_that_decides_code(op: Operation) -> str:
-    anonymous = op.clone(clone_name_hints=False)
+def _text_that_decides_code(anonymous: Operation) -> str:
+    """Strips a kernel's clone of what its code does not depend on."""
     anonymous.properties.pop("sym_name", None)
     anonymous.attributes.pop("sym_name", None)
     if isinstance(anonymous, KernelOp):

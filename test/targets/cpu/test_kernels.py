@@ -50,6 +50,44 @@ def test_one_product_serves_every_row_count(depth, columns, dtype):
         assert_close(model(x, y), x.astype(np.float32) @ w.astype(np.float32) + y)
 
 
+@pytest.mark.parametrize(
+    ("depth", "columns", "cast"), [(4502, 20, "signed"), (38, 5, "unsigned"), (7, 16, "signed")]
+)
+def test_products_of_bytes_are_exact(depth, columns, cast):
+    text = matmul(depth, columns, "i8").replace("f32", "i32")
+    text = text.replace("matmul", f"matmul {{cast = #linalg.type_fn<cast_{cast}>}}")
+    rng, dtype = np.random.default_rng(0), np.int8 if cast == "signed" else np.uint8
+    w = rng.integers(-128, 128, (depth, columns), np.int8)
+    model = layline.compile(text, weights={1: w})
+    for rows in (1, 5, 20):
+        x = rng.integers(-128, 128, (rows, depth), np.int8)
+        y = rng.integers(-99, 99, (rows, columns), np.int32)
+        assert np.array_equal(model(x, y), x.view(dtype) @ w.view(dtype).astype(np.int32) + y)
+
+
+def test_kernels_that_differ_only_in_their_slices_share_code(monkeypatch):
+    def step(source, target):
+        return f"""func.func @main(%x: tensor<?x4x?xf32>, %y: tensor<5x?x?xf32>)
+            -> tensor<5x?x?xf32> {{
+          %r = linalg.generic {{iterator_types = ["parallel", "parallel"], indexing_maps = [
+              affine_map<(i, j) -> (i, {source}, j)>, affine_map<(i, j) -> ({target}, i, j)>]}}
+            ins(%x : tensor<?x4x?xf32>) outs(%y : tensor<5x?x?xf32>) {{
+          ^bb0(%a: f32, %b: f32):
+            %c = arith.addf %a, %b : f32
+            linalg.yield %c : f32
+          }} -> tensor<5x?x?xf32>
+          return %r : tensor<5x?x?xf32>
+        }}"""
+
+    rng = np.random.default_rng(0)
+    x, y = (rng.standard_normal(shape, np.float32) for shape in ((3, 4, 11), (5, 3, 11)))
+    for source, target in ((1, 2), (3, 4), (0, 0)):
+        expected = y.copy()
+        expected[target] += x[:, source]
+        assert_close(layline.compile(step(source, target))(x, y), expected)
+        monkeypatch.setattr("layline.targets.cpu.runtime.program.generate_kernel", None)
+
+
 def test_bf16_precision_rounds_operands_and_sums_in_f32():
     rng = np.random.default_rng(0)
     x, w, y = (rng.standard_normal(s, np.float32) for s in ((9, 64), (64, 80), (9, 80)))
