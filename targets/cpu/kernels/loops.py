@@ -15,15 +15,48 @@ from layline.targets.cpu.llvm.types import Value, constant
 from layline.targets.cpu.plans.access import Placed
 from layline.targets.cpu.plans.loops import lanes_for, loop_order, native_lanes, window_for
 from layline.targets.cpu.plans.windows import Window
-from layline.transforms.compute.expressions import INDEX, Constant, Gather, Position, apply
-from layline.transforms.compute.formulas import Formula
-from layline.transforms.compute.indexing import Affine
+from layline.transforms.compute.expressions import INDEX, Constant, Gather, Position, Read, apply
+from layline.transforms.compute.formulas import Formula, Store
+from layline.transforms.compute.indexing import Affine, loop_indices
 from layline.transforms.compute.unrolling import unrolled
 
 _SMALL_BODY = 48  # Expressions; a larger body has parallelism enough in one vector.
 
 
 def emit_loops(frame: Frame, placed: Placed, schedule: LoopSchedule) -> None:
+    if (rows := _inserted_rows(placed, schedule)) is None:
+        return _emit_nest(frame, placed, schedule)
+    # Rows that turn out to be as long as their destination's are copied as one.
+    formula, (outer, inner) = placed.formula, rows
+    width = frame.buffers[formula.stores[0].tensor].shape[-1]
+    joined = replace(placed, formula=formula.merged(outer, inner))
+    shared = inner if schedule.parallel_loop == outer else schedule.parallel_loop
+    frame.b.choose(
+        frame.b.compare("==", frame.size(formula, inner), width),
+        lambda: _emit_nest(frame, joined, schedule._replace(parallel_loop=shared)),
+        lambda: _emit_nest(frame, placed, schedule),
+    )
+
+
+def _inserted_rows(placed: Placed, schedule: LoopSchedule) -> tuple[int, int] | None:
+    """The loops over the rows and the dynamic columns of an insertion that starts at column 0."""
+    formula = placed.formula
+    match formula.stores, formula.loops:
+        case [Store(target, (*_, row, column), Read(source, indices))], (*_, outer, inner):
+            start = Constant(0, INDEX)
+            suits = (
+                column is apply("arith.addi", Position(Affine.of_loop(inner)), start)
+                and placed.step(row, outer) == 1
+                and indices == loop_indices(formula.loops)
+                and formula.static_extent(inner) is None
+                and (schedule.vector_loop, schedule.tile_loop) == (inner, None)
+                and all(placed.layouts[tensor].is_row_major for tensor in (source, target))
+            )
+            return (outer, inner) if suits else None
+    return None
+
+
+def _emit_nest(frame: Frame, placed: Placed, schedule: LoopSchedule) -> None:
     placed = replace(placed, formula=with_kept_terms(unrolled(placed.formula), schedule))
     points = frame.size(placed.formula, *placed.formula.loops)
     points = frame.product([points, *map(frame.extent, placed.formula.targets)])

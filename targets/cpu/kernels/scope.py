@@ -295,8 +295,27 @@ class Scope:
         if lanes_of(b.value(offset)):
             return b.gather(buffer.pointer, offset, buffer.element, self.mask)
         if self.lanes and self.placed.is_contiguous(access, self.lanes.loop, self.lanes.width):
-            return b.read(buffer.pointer, offset, buffer.element, self.lanes.width, self.mask)
+            return self._load_vector(access, offset, self.lanes.width)
         return b.read(buffer.pointer, offset, buffer.element)
+
+    def _load_vector(self, access: Read | Gather, offset: Index, width: int) -> Value:
+        """Where masks are slow, a partial vector is read whole if the tensor goes on that far."""
+        b, buffer, mask = self.b, self.frame.buffers[access.tensor], self.mask
+
+        def read(mask: Value | None = None) -> Value:
+            return b.read(buffer.pointer, offset, buffer.element, width, mask)
+
+        if mask is None or b.machine.has_masks or isinstance(access, Gather):
+            return read(mask)
+        # A constant index stays as it is, since the pointer may have been moved to its slice.
+        ends = zip(access.indices, buffer.shape, strict=True)
+        last = buffer.offset([b.sub(size, 1) if i.terms else i.constant for i, size in ends])
+        zeros = constant(0, buffer.element, width)
+        return b.choose(
+            b.compare("<=", b.add(offset, width - 1), last),
+            lambda: [b.select(mask, read(), zeros)],
+            lambda: [read(mask)],
+        )[0]
 
     def _is_below(self, index: Expr, size: Index) -> Index:
         """Whether an index is in range. One that moves evenly need only be so at both ends."""

@@ -54,6 +54,29 @@ def test_transposes(element, dtype):
             assert_close(model(x, y), x.T + y)
 
 
+def test_short_rows_are_read_within_their_tensor():
+    add = "%y = arith.addf %x0, %x1 : f32"
+    text = generic(["d1, d0", "d0"], "pr", ["tensor<?x?xf32>"], "tensor<?xf32>", add)
+    model = layline.compile(text)
+    for columns in SIZES:
+        x, y = numbers(9, columns), numbers(columns)
+        assert_close(model(x, y), x.sum(0) + y)
+
+
+def test_an_insertion_of_whole_or_partial_rows():
+    cube = "tensor<?x?x?xf32>"
+    text = f"""func.func @main(%x: {cube}, %y: {cube}, %a: index, %b: index, %c: index) -> {cube} {{
+      %r = tensor.insert_slice %x into %y[1, 2, 0] [%a, %b, %c] [1, 1, 1] : {cube} into {cube}
+      return %r : {cube}
+    }}"""
+    model = layline.compile(text, threads=2)
+    for columns, spare in ((5, 0), (5, 1), (23, 0), (0, 0)):
+        x, y = numbers(2, 700, columns), numbers(3, 703, columns + spare)
+        expected = y.copy()
+        expected[1:, 2:702, :columns] = x
+        assert_close(model(x, y, *x.shape), expected)
+
+
 def test_a_reversed_gather_checks_both_ends():
     model = layline.compile("""
     func.func @main(%x: tensor<?xf32>, %y: tensor<?xf32>, %last: index) -> tensor<?xf32> {
