@@ -294,7 +294,7 @@ class _KeepingInterpreter(Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         """Export cannot trace Dynamo's form of `.data`."""
-        is_data = target is torch._C._autograd._get_data_attr
+        is_data = getattr(target, "__name__", "") == "_get_data_attr"
         return super().call_function(torch.detach if is_data else target, args, kwargs)
 
     def output(self, *_: Any, **__: Any) -> Any:

@@ -77,3 +77,32 @@ def test_trainium_finds_a_size_that_a_cast_hides():
       return %r : tensor<?xf32>
     }"""
     check(text, [4], "trainium")
+
+
+def test_each_term_of_a_sliding_window_over_their_sum():
+    x, sums, y = "tensor<12x16xf32>", "tensor<10x16xf32>", "tensor<10x3x16xf32>"
+    window, row, each = (f"affine_map<(p, k, c) -> ({n}, c)>" for n in ("p + k", "p", "p, k"))
+    text = f"""func.func @main(%x: {x}, %y: {y}) -> {y} {{
+      %start = arith.constant dense<1.0> : {sums}
+      %r = nn.fused -> {y} {{
+        %sums = linalg.generic {{indexing_maps = [{window}, {each}, {row}],
+          iterator_types = ["parallel", "reduction", "parallel"]}}
+          ins(%x, %y : {x}, {y}) outs(%start : {sums}) {{
+        ^bb0(%a: f32, %unused: f32, %total: f32):
+          %term = math.exp %a : f32
+          %more = arith.addf %total, %term : f32
+          linalg.yield %more : f32
+        }} -> {sums}
+        %shares = linalg.generic {{indexing_maps = [{window}, {row}, {each}],
+          iterator_types = ["parallel", "parallel", "parallel"]}}
+          ins(%x, %sums : {x}, {sums}) outs(%y : {y}) {{
+        ^bb0(%a: f32, %total: f32, %unused: f32):
+          %term = math.exp %a : f32
+          %share = arith.divf %term, %total : f32
+          linalg.yield %share : f32
+        }} -> {y}
+        nn.yield %shares : {y}
+      }}
+      return %r : {y}
+    }}"""
+    check(text, [(12, 16), (10, 3, 16)])

@@ -45,6 +45,9 @@ def window_of(placed: Placed, vector_loop: int | None) -> Window | None:
     sizes = [formula.static_extent(loop) or 0 for loop in fold.loops]
     if vector_loop not in formula.free_loops[fold] or not 0 < prod(sizes) <= _MAX_TERMS:
         return None
+    # A loop that shares the fold would repeat it, and its kept terms would overwrite results.
+    if any(formula.static_extent(n) != 1 for n in set(formula.loops) - formula.free_loops[fold]):
+        return None
     if (combiner := fold.combiner()) is None or len(parts := walk(combiner[1])) > _SMALL_TERM:
         return None
     found: dict[int, Window] = {}
