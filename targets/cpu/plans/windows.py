@@ -1,7 +1,7 @@
 """Finds folds over a sliding window, such as depthwise convolutions and pools."""
 
+from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 from layline.targets.cpu.plans.access import Placed
 from layline.transforms.compute.expressions import Expr, Read, walk
@@ -13,7 +13,8 @@ _MAX_RESULTS = 8  # Enough running values to hide the latency of combining.
 _SMALL_TERM = 8  # Expressions.
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     """`count` trips of `position` are folded together, and load each element of `read` once."""
 
     fold: Fold
