@@ -196,6 +196,16 @@ def predicted_cycles(body: Sequence[Item], stalls: float, machine: Machine) -> f
     return machine.dma_start_cycles + stalls + max(schedule.end, schedule.ports[HBM])
 
 
+def longest_lead(machine: Machine) -> float:
+    """The cycles that it takes to fill SBUF. No load can run further ahead."""
+    return machine.sbuf_bytes * PARTITIONS / machine.dma_bytes_per_cycle
+
+
+def dma_charge(cycles: float, machine: Machine) -> float:
+    """For keeping the queue from later kernels this long. They lose at most their whole lead."""
+    return DMA_PRICE * min(cycles, longest_lead(machine))
+
+
 def head_start(machine: Machine) -> float:
     """The cycles that it takes to fill the buffers that a kernel's loads may run ahead into."""
-    return machine.sbuf_bytes * AHEAD_SHARE * PARTITIONS / machine.dma_bytes_per_cycle
+    return AHEAD_SHARE * longest_lead(machine)

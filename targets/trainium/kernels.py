@@ -13,7 +13,7 @@ from layline.dialects.element_types import dtype_of, element_type_of
 from layline.dialects.layout import ConvertOp, Layout
 from layline.dialects.tensor_types import is_tensor, shape_of
 from layline.dialects.weights import constant_of
-from layline.targets.trainium.estimate import DMA_PRICE, estimate
+from layline.targets.trainium.estimate import dma_charge, estimate
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import SBUF, Buffer, Contents, instructions_in
 from layline.targets.trainium.tiler.normalize import formulas_for, normalized
@@ -135,7 +135,7 @@ def price_of(plans: Sequence[Plan], machine: Machine) -> float:
     cycles, dma = (plans[0].cycles, plans[0].dma) if len(plans) == 1 else estimate(body, machine)
     # The queue runs in order, so nothing overtakes a load that waits for an earlier op's result.
     holds_queue = any(op.engine == "load" and not op.fetches_input for op in instructions_in(body))
-    return cycles + DMA_PRICE * (cycles if holds_queue else dma)
+    return cycles + dma_charge(cycles if holds_queue else dma, machine)
 
 
 def _stand_in(shape: Sequence[int], dtype: np.dtype) -> SSAValue:

@@ -8,10 +8,9 @@ from collections.abc import Container, Iterable, Sequence
 from math import ceil
 from typing import NamedTuple
 
-from layline.targets.trainium.estimate import Pace, pace_of
+from layline.targets.trainium.estimate import Pace, longest_lead, pace_of
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import Buffer, Item, Rotation, instructions_in, with_trips
-from layline.targets.trainium.rules import PARTITIONS
 
 _MOST_BUFFERS = 48
 _CAUTION = 0.85
@@ -58,13 +57,12 @@ class Loads:
 
 def loads_of(bodies: Iterable[Sequence[Item]], machine: Machine) -> list[Loads]:
     """Of kernels that run in this order."""
-    longest_lead = machine.sbuf_bytes * PARTITIONS / machine.dma_bytes_per_cycle
     kernels, now, stored = list[Loads](), 0.0, dict[Buffer, float]()
     for body in bodies:
         ops = list(instructions_in(body))
         own = {op.results[0].buffer for op in ops if op.engine == "store"}
         read = {op.reads[0].buffer for op in ops if op.engine == "load"} - own
-        old = {buffer for buffer in read if stored.get(buffer, now) + longest_lead < now}
+        old = {buffer for buffer in read if stored.get(buffer, now) + longest_lead(machine) < now}
         kernels.append(Loads(body, machine, old))
         now += kernels[-1].pace.cycles
         stored |= dict.fromkeys(own, now)

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import islice, product
 from typing import Any, NamedTuple
 
-from layline.targets.trainium.estimate import DMA_PRICE, estimate, unstalled_cycles
+from layline.targets.trainium.estimate import dma_charge, estimate, unstalled_cycles
 from layline.targets.trainium.machine import Machine
 from layline.targets.trainium.program import PSUM, SBUF, Buffer, Item
 from layline.targets.trainium.rules import BANK_ELEMENTS, FREE_AXES, PARTITIONS
@@ -178,7 +178,7 @@ class Tiler:
 
     def _score(self, plan: Plan) -> float:
         crowding = _SCRATCH_PRICE * plan.scratch / self.machine.sbuf_bytes
-        return plan.cycles * (1 + crowding) + DMA_PRICE * plan.dma
+        return plan.cycles * (1 + crowding) + dma_charge(plan.dma, self.machine)
 
     def _score_either_way(self, plan: Plan) -> float:
         """Counts what waiting for loads hides, since those may yet run ahead."""
