@@ -172,7 +172,9 @@ class Pace(NamedTuple):
     """A kernel's cycles."""
 
     cycles: float
-    """As estimated."""
+    """As estimated, which grants its first loads a head start."""
+    cold: float
+    """If none of its loads has begun when it starts."""
     unstalled: float
     dma: float
     after_loads: float
@@ -180,14 +182,15 @@ class Pace(NamedTuple):
 
     def with_lead(self, lead: float) -> float:
         """If this many cycles of its loads are done when it starts."""
-        return max(self.unstalled, self.cycles - lead)
+        return max(self.unstalled, self.cold - lead)
 
 
 def pace_of(body: Sequence[Item], machine: Machine) -> Pace:
     schedule = _of_body(body, machine)
     cycles, (_, loaded) = _cycles(schedule, body, machine), schedule.engines.get("load", (0, 0))
     unstalled = min(cycles, unstalled_cycles(body, machine))
-    return Pace(cycles, unstalled, schedule.ports[HBM], schedule.end - loaded)
+    cold = max(cycles, schedule.end) if loaded else cycles
+    return Pace(cycles, cold, unstalled, schedule.ports[HBM], schedule.end - loaded)
 
 
 def predicted_cycles(body: Sequence[Item], stalls: float, machine: Machine) -> float:

@@ -75,7 +75,7 @@ def leads_of(kernels: Sequence[Loads], limits: Sequence[float]) -> list[float]:
     useful, later = [0.0] * len(kernels), 0.0
     for time, kernel in reversed(list(enumerate(kernels))):
         pace = kernel.pace
-        wanted = max(pace.cycles, later + pace.dma) - pace.unstalled * _CAUTION
+        wanted = max(pace.cold, later + pace.dma) - pace.unstalled * _CAUTION
         useful[time] = later = 0 if kernel.holds_queue else min(wanted, limits[time])
     leads, possible = list[float](), 0.0
     for kernel, wanted in zip(kernels, useful, strict=True):

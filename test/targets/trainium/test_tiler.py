@@ -10,7 +10,7 @@ import layline
 from layline.dialects.layout import Layout, LayoutAttr
 from layline.reading import verify
 from layline.targets.trainium.costs import TrainiumCosts
-from layline.targets.trainium.estimate import DMA_PRICE
+from layline.targets.trainium.estimate import DMA_PRICE, dma_charge, longest_lead
 from layline.targets.trainium.machine import load_machine
 from layline.targets.trainium.prefetch import loads_of
 from layline.targets.trainium.program import HBM, SBUF, Axis, Buffer, Instruction, Pattern
@@ -284,6 +284,30 @@ def test_weights_load_while_earlier_ops_compute():
     dma = figures["dma_use"] * figures["cycles"]
     assert figures["cycles"] < 0.8 * (figures["objective_cycles"] - DMA_PRICE * dma)
     assert figures["predicted_cycles"] == pytest.approx(figures["cycles"], rel=0.1)
+
+
+def test_a_product_whose_loads_cannot_run_ahead_is_predicted_to_wait_for_them():
+    weights = {1: np.ones((768, 768), np.float32)}
+    x, w = "tensor<128x768xf32>", "tensor<768x768xf32>"
+    kept = '#layout.tiled<(d1 mod 128 on partition, d1 floordiv 128, d0), space = "sbuf">'
+    text = f"""func.func @main(%x: {x}, %w: {w}) -> {x} {{
+      %square = arith.mulf %x, %x : {x}
+      %stored = layout.pin %square as #layout.tiled<(d1, d0)> : {x}
+      %p = layout.pin %stored as {kept} : {x}
+      %r = linalg.matmul ins(%p, %w : {x}, {w}) outs(%p : {x}) -> {x}
+      %q = layout.pin %r as {kept} : {x}
+      return %q : {x}
+    }}"""
+    model = layline.compile(text, target="trainium", weights=weights, timing_only=True)
+    figures = model.statistics()
+    assert figures["predicted_cycles"] == pytest.approx(figures["cycles"], rel=0.1)
+
+
+def test_dma_is_charged_only_as_far_as_it_could_displace_prefetching():
+    machine = load_machine(None)
+    lead = longest_lead(machine)
+    half, whole, more = (dma_charge(share * lead, machine) for share in (0.5, 1, 8))
+    assert 0 < half < whole == more
 
 
 def test_only_the_load_of_a_recent_result_holds_up_prefetching():
