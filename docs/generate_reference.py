@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from xdsl.ir import Dialect
-from xdsl.irdl import OptionalDef, VariadicDef
+from xdsl.irdl import OptAttributeDef, OptPropertyDef, Variadicity
 
 from layline.plugin import DIALECTS, PASSES
 from layline.transforms.pipelines import Pipeline
@@ -69,8 +69,10 @@ def _pass(name: str, definition: Any) -> Iterator[str]:
 
 
 def _member(name: str, definition: object) -> str:
-    is_optional, is_variadic = (isinstance(definition, kind) for kind in (OptionalDef, VariadicDef))
-    return f"`{name}{'?' if is_optional else '...' if is_variadic else ''}`"
+    count = getattr(definition, "variadicity", Variadicity.SINGLE)
+    if count is Variadicity.OPTIONAL or isinstance(definition, OptAttributeDef | OptPropertyDef):
+        return f"`{name}?`"
+    return f"`{name}`" if count is Variadicity.SINGLE else f"`{name}...`"
 
 
 def _op(op: Any) -> Iterator[str]:
