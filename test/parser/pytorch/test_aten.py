@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 
 import layline
-from layline.targets.reference.target import ReferenceTarget
-from layline.transforms.pipelines import SimplifyPipeline
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -316,9 +314,6 @@ IMAGE_CASES = {
 }
 GROUPS = {name: (rows, cases) for name, cases in ROW_CASES.items()}
 GROUPS |= {name: (images, cases) for name, cases in IMAGE_CASES.items()}
-# These become the ops that test_fuzz.py and the whole models run natively. Their kernels are slow
-# to compile, so here they are only simplified and evaluated.
-EVALUATED = {"views", "complex", "products", "attention", "convolutions", "resampling"}
 
 
 class Cases(torch.nn.Module):
@@ -331,14 +326,12 @@ class Cases(torch.nn.Module):
 
 
 @pytest.mark.parametrize("group", GROUPS)
-def test_group_matches_eager(group, monkeypatch):
+def test_group_matches_eager(group):
     make_inputs, cases = GROUPS[group]
     module = Cases(cases)
     dynamic = {0: [0, 1], 1: [0, 1], 2: [0, 1]} if make_inputs is rows else {0: [0, 2], 1: [0, 2]}
-    monkeypatch.setattr(ReferenceTarget, "passes", lambda *_: [SimplifyPipeline()])
-    target = "reference" if group in EVALUATED else "cpu"
     example = make_inputs(3, 4)
-    model = layline.compile(module, example_inputs=example, dynamic=dynamic, target=target)
+    model = layline.compile(module, example_inputs=example, dynamic=dynamic)
     for inputs in (make_inputs(3, 4), make_inputs(2, 7)):
         results = torch.utils._pytree.tree_flatten_with_path(model(*inputs))[0]
         expected = torch.utils._pytree.tree_leaves(module(*inputs))
