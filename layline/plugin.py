@@ -1,7 +1,6 @@
 """Registers our dialects, passes and output formats with xDSL, each loaded on first use."""
 
 from collections.abc import Callable
-from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -10,7 +9,8 @@ from xdsl.universe import Universe
 
 def _lazy(paths: dict[str, str]) -> dict[str, Callable[[], Any]]:
     def factory(path: str) -> Callable[[], Any]:
-        return partial(resolve_name, f"layline.{path}")
+        # xDSL takes a factory that has any parameter, as a `partial` would, for another kind.
+        return lambda: resolve_name(f"layline.{path}")
 
     return {name: factory(path) for name, path in paths.items()}
 
